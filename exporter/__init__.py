@@ -1,0 +1,1 @@
+"""Detect hung PyTorch training."""

@@ -1,0 +1,49 @@
+"""The `hang-exporter` command. Each subcommand is a module with `configure` and `main`."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from exporter.settings import SettingError
+
+COMMANDS = {
+    "run": "run a training command with the exporter installed in every rank",
+    "status": "show the live ranks and the verdict",
+    "dump": "print the ranks' stacks now",
+    "report": "join incident files and dumps into one verdict",
+    "logs": "follow a training log and export its steps",
+    "doctor": "say what works here and how to mend what does not",
+    "pack": "write the rules, dashboards and deployment files to a folder",
+    "demo": "hang a small real job and show the verdict",
+}
+
+
+class CommandError(Exception):
+    """A failure that the user can mend. It is printed as one line, with no traceback."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="hang-exporter", description="Detect hung PyTorch training."
+    )
+    commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if arguments[:1] == [name]:  # import only what runs: `run` sits in front of every job
+            module = importlib.import_module(f"exporter.cli.{name}")
+            module.configure(command)
+            command.set_defaults(main=module.main)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.main(options))
+    except (CommandError, SettingError) as error:
+        print(f"hang-exporter: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the exit flushes again
+        return 141

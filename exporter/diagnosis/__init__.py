@@ -1,0 +1,1 @@
+"""Pure functions from rank snapshots to a verdict. No I/O happens here."""

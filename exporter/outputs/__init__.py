@@ -1,0 +1,1 @@
+"""What leaves the watcher: metrics, spans, text, files and HTML."""

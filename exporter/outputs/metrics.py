@@ -1,0 +1,173 @@
+"""The one table of metrics, and their values for a set of ranks. Every exporter reads this."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from exporter.diagnosis.model import Histogram, Rank
+from exporter.ranges import parse_ranks
+
+MERGE_ABOVE = 256  # in a larger world, histograms are merged by node
+MAX_LABEL = 300
+COMPONENTS = ("probes", "stacks", "export", "files")
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    name: str  # as Prometheus stores it, by any route
+    kind: Literal["counter", "gauge", "histogram"]
+    help: str
+
+
+class Sample(NamedTuple):
+    metric: Metric
+    labels: dict[str, str]
+    value: float | Histogram
+
+
+TABLE: list[Metric] = []
+
+
+def _define(name: str, kind: Literal["counter", "gauge", "histogram"], help: str) -> Metric:
+    TABLE.append(Metric(name, kind, help))
+    return TABLE[-1]
+
+
+STEPS = _define("pytorch_steps_total", "counter", "Training steps finished by this process.")
+STEP = _define("pytorch_step", "gauge", "The job's own step number, which can go back.")
+STEP_BACKS = _define("pytorch_step_backs_total", "counter", "Times the step number has fallen.")
+STEP_DURATION = _define("pytorch_step_duration_seconds", "histogram", "Time between two steps.")
+LATENCY = _define(
+    "pytorch_collective_duration_seconds", "histogram", "Time from issue to completion."
+)
+DEVICE_TIME = _define(
+    "pytorch_collective_device_seconds", "histogram", "Time on the device, for a sample of calls."
+)
+ISSUED = _define("pytorch_collectives_issued_total", "counter", "Operations issued.")
+COMPLETED = _define("pytorch_collectives_completed_total", "counter", "Operations completed.")
+SECONDS = _define(
+    "pytorch_collectives_seconds_total", "counter", "Sum of the completed operations' latencies."
+)
+GROUP_SIZE = _define("pytorch_group_size", "gauge", "Members of the process group.")
+WAIT_BUSY = _define(
+    "pytorch_wait_busy_seconds_total", "counter", "Time inside calls, unfinished ones included."
+)
+WAIT_CALLS = _define("pytorch_wait_calls_total", "counter", "Calls begun.")
+WAIT_ACTIVE = _define("pytorch_wait_active", "gauge", "Calls in progress.")
+HEARTBEAT = _define(
+    "pytorch_rank_heartbeat_seconds", "gauge", "The watcher's clock when it last read the rank."
+)
+WORLD_SIZE = _define("pytorch_world_size", "gauge", "Ranks in this rank's world.")
+STATE = _define("pytorch_rank_state", "gauge", "The rank's state. The value is the heartbeat.")
+STALLED = _define("pytorch_rank_stalled_seconds", "gauge", "Time since the rank made progress.")
+QUIET = _define(
+    "pytorch_rank_quiet_seconds", "gauge", "Time since it progressed, worked or changed its wait."
+)
+IDLE_LIMIT = _define("pytorch_rank_idle_limit_seconds", "gauge", "The idle limit now in force.")
+BUSY_LIMIT = _define("pytorch_rank_busy_limit_seconds", "gauge", "The busy limit now in force.")
+COMPUTING = _define("pytorch_rank_computing", "gauge", "1 if it waits but may also be working.")
+CAN_STALL = _define(
+    "pytorch_rank_can_stall", "gauge", "1 if it has made steps and is not idle by design."
+)
+ENDING = _define("pytorch_rank_ending", "gauge", "1 while its job is being torn down.")
+PENDING = _define(
+    "pytorch_rank_pending", "gauge", "The oldest operation it waits in. The value is the heartbeat."
+)
+TIME_LEFT = _define(
+    "pytorch_rank_timeout_left_seconds", "gauge", "Time until that operation times out."
+)
+SITE = _define("pytorch_rank_site", "gauge", "Where it is stuck. The value is the heartbeat.")
+FAILING = _define("hang_exporter_failing", "gauge", "1 while this part of the exporter fails.")
+
+
+def samples(
+    ranks: Sequence[Rank], heartbeat: float, merge_above: int = MERGE_ABOVE
+) -> Iterator[Sample]:
+    """Every point for the ranks that one watcher sees."""
+    merged: dict[tuple[Metric, tuple[tuple[str, str], ...]], list[Histogram]] = defaultdict(list)
+    for rank in ranks:
+        large = rank.world_size > merge_above
+        world = {"run": rank.run, "world": rank.world, "attempt": str(rank.attempt)}
+        own = {**world, "rank": str(rank.rank)}
+        for metric, labels, value in (*_facts(rank, heartbeat), *_counters(rank, large)):
+            yield Sample(metric, _clean(own | labels), value)
+        for metric, labels, histogram in _histograms(rank):
+            if not large:
+                yield Sample(metric, _clean(own | labels), histogram)
+                continue
+            if "group" in labels:  # a node holds many groups of each kind
+                labels["group"] = labels["group"].partition("[")[0]
+            merged[metric, tuple((world | labels | {"host": rank.host}).items())].append(histogram)
+    for (metric, pairs), histograms in merged.items():
+        yield Sample(metric, _clean(dict(pairs)), _merge(histograms))
+
+
+def _facts(rank: Rank, heartbeat: float) -> Iterator[tuple[Metric, dict[str, str], float]]:
+    yield HEARTBEAT, {"host": rank.host, **rank.scheduler}, heartbeat
+    yield WORLD_SIZE, {}, rank.world_size
+    yield STATE, {"state": rank.state}, heartbeat
+    yield STALLED, {}, rank.stalled
+    yield QUIET, {}, rank.quiet
+    yield IDLE_LIMIT, {}, rank.idle_limit
+    yield BUSY_LIMIT, {}, rank.busy_limit
+    yield COMPUTING, {}, int(rank.computing)
+    yield CAN_STALL, {}, int(rank.can_stall)
+    yield ENDING, {}, int(rank.ending)
+    for component in COMPONENTS:
+        yield FAILING, {"component": component}, int(component in rank.faults)
+    if rank.waits:
+        wait = rank.waits[0]
+        labels = {"group": wait.group, "seq": str(wait.seq), "op": wait.op}
+        labels["signature"] = wait.signature
+        labels["peer"] = str(wait.root) if wait.seq < 0 and wait.root is not None else ""
+        yield PENDING, labels, heartbeat
+        if group := rank.groups.get(wait.group):
+            yield TIME_LEFT, {}, group.timeout - wait.age
+    if rank.site or rank.trace_id:
+        labels = {"site": rank.site, "function": rank.function, "trace_id": rank.trace_id}
+        yield SITE, labels, heartbeat
+
+
+def _counters(rank: Rank, large: bool) -> Iterator[tuple[Metric, dict[str, str], float]]:
+    yield STEPS, {}, rank.steps
+    yield STEP, {}, rank.step
+    yield STEP_BACKS, {}, rank.step_backs
+    for group in rank.groups.values():
+        labels = {"group": group.name}
+        yield GROUP_SIZE, labels, len(parse_ranks(group.members))
+        yield ISSUED, labels, group.issued
+        yield COMPLETED, labels, group.completed
+        yield SECONDS, labels, sum(sum(histogram.sums) for histogram in group.latency.values())
+    for name, counter in rank.wait_counters.items():
+        if large and name.startswith("pytorch.") and "dump" not in name.lower():
+            continue  # torch has dozens, and a large job pays for each on every rank
+        labels = {"counter": name}
+        yield WAIT_BUSY, labels, counter.busy_seconds
+        yield WAIT_CALLS, labels, counter.calls
+        yield WAIT_ACTIVE, labels, counter.active
+
+
+def _histograms(rank: Rank) -> Iterator[tuple[Metric, dict[str, str], Histogram]]:
+    if rank.step_duration.counts:
+        yield STEP_DURATION, {}, rank.step_duration
+    for group in rank.groups.values():
+        for metric, by_op in ((LATENCY, group.latency), (DEVICE_TIME, group.device_time)):
+            for op, histogram in by_op.items():
+                yield metric, {"op": op, "group": group.name}, histogram
+
+
+def _merge(histograms: Iterable[Histogram]) -> Histogram:
+    counts, sums = zip(*((each.counts, each.sums) for each in histograms), strict=True)
+    return Histogram(
+        tuple(map(sum, zip(*counts, strict=True))), tuple(map(sum, zip(*sums, strict=True)))
+    )
+
+
+def _clean(labels: dict[str, str]) -> dict[str, str]:
+    """Drop empty labels, as Prometheus does, and keep the rest short, valid UTF-8."""
+    return {
+        name: value[-MAX_LABEL:].encode(errors="replace").decode()
+        for name, value in labels.items()
+        if value
+    }

@@ -1,0 +1,40 @@
+"""Samples in Prometheus's text format."""
+
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+from prometheus_client import generate_latest
+from prometheus_client.core import Metric as Family
+from prometheus_client.utils import floatToGoString
+
+from exporter.board import BUCKETS
+from exporter.diagnosis.model import Histogram
+from exporter.outputs.metrics import TABLE, Sample
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_BOUNDS = [floatToGoString(bound) for bound in (*BUCKETS, float("inf"))]
+
+
+class _Collector:
+    def __init__(self, points: Iterable[Sample]) -> None:
+        self._points = points
+
+    def collect(self) -> Iterator[Family]:
+        families = {
+            metric: Family(metric.name.removesuffix("_total"), metric.help, metric.kind)
+            for metric in TABLE
+        }
+        for metric, labels, value in self._points:
+            add = families[metric].add_sample
+            if isinstance(value, Histogram):
+                for bound, count in zip(_BOUNDS, accumulate(value.counts), strict=True):
+                    add(f"{metric.name}_bucket", {**labels, "le": bound}, count)
+                add(f"{metric.name}_count", labels, sum(value.counts))
+                add(f"{metric.name}_sum", labels, sum(value.sums))
+            else:
+                add(metric.name, labels, value)
+        return (family for family in families.values() if family.samples)
+
+
+def render(points: Iterable[Sample]) -> bytes:
+    return generate_latest(_Collector(points))

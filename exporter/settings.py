@@ -1,0 +1,168 @@
+"""Settings, from `install()` arguments, command-line flags and the environment."""
+
+import math
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+
+class SettingError(ValueError):
+    """A setting has a value that cannot be used. The message names the setting."""
+
+
+class Settings(NamedTuple):
+    idle_limit: float = 30.0
+    startup_limit: float = 300.0
+    busy_limit: float | None = None  # None: 80% of the group's timeout, 30 minutes at most
+    dir: str | None = None
+    run: str | None = None
+    dump_interval: float | None = None
+    in_process: bool = False
+    on_hang: str = "report"
+    on_hang_exec: str | None = None
+    prometheus_host: str = "localhost"
+    prometheus_port: int = 9464
+    file_sd_dir: str | None = None
+    merge_above: int = 256
+
+    @property
+    def folder(self) -> str:
+        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        return self.dir or os.path.join(state, "hang-exporter")
+
+
+_UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+
+
+def duration(value: object) -> float:
+    """Seconds, from a number, a timedelta, or text such as `90`, `90s`, `5m` or `1h30m`."""
+    text = str(value.total_seconds() if hasattr(value, "total_seconds") else value)
+    text = text.strip().lower()
+    part = r"([-+]?(?:\d+\.\d*|\.\d+|\d+)(?:e[-+]?\d+)?)\s*([a-z]*)\s*"
+    parts = re.findall(part, text[:100])
+    if not parts or re.sub(part, "", text[:100]) or not all(unit for _, unit in parts[:-1]):
+        raise ValueError("expected a duration such as 90, 90s or 5m")
+    if unknown := [unit for _, unit in parts if unit not in _UNITS]:
+        raise ValueError(f"unknown unit {unknown[0]!r}; use ms, s, m or h")
+    seconds = sum(float(number) * _UNITS[unit] for number, unit in parts)
+    if "-" in text.replace("e-", "") or not 0 < seconds < math.inf:
+        raise ValueError("must be a positive, finite time")
+    return seconds
+
+
+def _interval(value: object) -> float | None:
+    if str(value).strip().lower() in ("0", "0.0", "0s", "off"):
+        return None
+    if (seconds := duration(value)) < 1:
+        raise ValueError("must be at least 1 s, or 0 for off")
+    return seconds
+
+
+def _folder(value: object) -> str:
+    path = existing = os.path.abspath(os.path.expanduser(str(value)))
+    while not os.path.lexists(existing):
+        existing = os.path.dirname(existing)
+    if not os.path.isdir(existing):
+        raise ValueError(f"{existing} is not a folder")
+    # Only writing tells: access() says yes to root on /proc and on a squashed NFS export.
+    trial = os.path.join(existing, f".hang-exporter-{os.urandom(6).hex()}")
+    try:
+        os.mkdir(trial, 0o700)
+        os.rmdir(trial)
+    except OSError as error:
+        raise ValueError(f"cannot write in {existing}: {error.strerror}") from None
+    return path
+
+
+def _name(value: object) -> str:
+    if not 0 < len(text := str(value).strip()) <= 200 or not text.isprintable():
+        raise ValueError("expected 1 to 200 printable characters")
+    return text
+
+
+def _flag(value: object) -> bool:
+    text = str(value).strip().lower()
+    if text not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
+        raise ValueError("expected 1 or 0")
+    return text in ("1", "true", "yes", "on")
+
+
+def _action(value: object) -> str:
+    if (text := str(value).strip().lower()) not in ("report", "terminate"):
+        raise ValueError("expected report or terminate")
+    return text
+
+
+def _command(value: object) -> str:
+    words = shlex.split(str(value))
+    if not words or not (program := shutil.which(os.path.expanduser(words[0]))):
+        raise ValueError("its first word is not a program that can be run")
+    return shlex.join([os.path.abspath(program), *words[1:]])
+
+
+def _whole(maximum: int) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        if not re.fullmatch(r"[0-9]{1,9}", text := str(value).strip()) or int(text) > maximum:
+            raise ValueError(f"expected a whole number from 0 to {maximum}")
+        return int(text)
+
+    return parse
+
+
+_PARSERS: dict[str, Callable[[object], Any]] = {
+    "idle_limit": duration,
+    "startup_limit": duration,
+    "busy_limit": duration,
+    "dir": _folder,
+    "run": _name,
+    "dump_interval": _interval,
+    "in_process": _flag,
+    "on_hang": _action,
+    "on_hang_exec": _command,
+    "prometheus_host": _name,
+    "prometheus_port": _whole(65535),
+    "file_sd_dir": _folder,
+    "merge_above": _whole(1 << 20),
+}
+
+
+def variables(name: str) -> tuple[str, ...]:
+    """The environment variables of a setting. The first one that is set counts."""
+    if name.startswith("prometheus_"):
+        return (f"OTEL_EXPORTER_{name.upper()}",)
+    ours = f"HANG_EXPORTER_{name.upper()}"
+    return (ours, "MILES_DEBUG_PYSPY_DUMP_INTERVAL") if name == "dump_interval" else (ours,)
+
+
+def checked(label: str, value: object, parser: Callable[[object], Any]) -> Any:
+    try:
+        return parser(value)
+    except ValueError as error:
+        raise SettingError(f"{label}={str(value)[:200]!r}: {error}") from None
+
+
+def parse(name: str, value: object, label: str | None = None) -> Any:
+    return checked(label or name, value, _PARSERS[name])
+
+
+def load(
+    given: Mapping[str, object],
+    environ: Mapping[str, str] = os.environ,
+    warn: Callable[[str], None] | None = None,
+) -> Settings:
+    """`given` wins over the environment. With `warn`, a bad variable is only a warning."""
+    values = {name: parse(name, value) for name, value in given.items() if value is not None}
+    for name in _PARSERS.keys() - values.keys():
+        variable = next((each for each in variables(name) if environ.get(each, "").strip()), None)
+        if variable is None:
+            continue
+        try:
+            values[name] = parse(name, environ[variable], variable)
+        except SettingError as error:
+            if warn is None:
+                raise
+            warn(f"{error}; using the default")
+    return Settings(**values)

@@ -1,0 +1,1 @@
+"""Code that watches the ranks from outside. It never imports torch."""
