@@ -1,0 +1,53 @@
+"""Where the ranks' recent collectives first differed."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from exporter.diagnosis.model import Operation, Rank
+from exporter.diagnosis.stacks import site_frame
+
+
+@dataclass(frozen=True)
+class Side:
+    ranks: tuple[int, ...]
+    operation: Operation
+
+
+@dataclass(frozen=True)
+class Divergence:
+    group: str
+    seq: int
+    sides: tuple[Side, ...]  # the smallest first
+    only_sites: bool  # the same collective from different lines, which may well be intended
+
+
+def first_divergences(ranks: Iterable[Rank]) -> list[Divergence]:
+    """The earliest difference in operations and, if one came before it, in call sites."""
+    positions: dict[tuple[str, int], list[tuple[int, Operation]]] = defaultdict(list)
+    for rank in ranks:
+        for operation in rank.recent:
+            if operation.seq > 0:
+                positions[operation.group, operation.seq].append((rank.rank, operation))
+    found: list[Divergence] = []
+    # Oldest first; within a group that is the order of positions.
+    for (group, seq), calls in sorted(positions.items(), key=lambda item: _order(item[1])):
+        if len(sides := _sides(calls, by_site=False)) > 1:
+            return [*found, Divergence(group, seq, sides, only_sites=False)]
+        # The root of a broadcast or a gather commonly has a line of its own.
+        if not found and calls[0][1].root is None and len(sides := _sides(calls, by_site=True)) > 1:
+            found.append(Divergence(group, seq, sides, only_sites=True))
+    return found
+
+
+def _order(calls: list[tuple[int, Operation]]) -> tuple[float, int]:
+    return -max(operation.age for _, operation in calls), calls[0][1].seq
+
+
+def _sides(calls: list[tuple[int, Operation]], *, by_site: bool) -> tuple[Side, ...]:
+    sharing = defaultdict(list)
+    for rank, operation in calls:
+        if key := site_frame(operation.stack) if by_site else operation.signature:
+            sharing[key].append((rank, operation))
+    sides = [Side(tuple(sorted(r for r, _ in same)), same[0][1]) for same in sharing.values()]
+    return tuple(sorted(sides, key=lambda side: (len(side.ranks), side.ranks)))

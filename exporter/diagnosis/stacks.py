@@ -1,0 +1,113 @@
+"""Reading stacks: the line to name, and which ranks share one."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from exporter.diagnosis.model import Frame, Operation, Rank, Stack
+
+_WORKER_ENTRY = "_worker_loop"
+# Python frames under which a thread blocks or spins inside torch, whatever CPU it uses.
+_WAIT_FILES = ("/torch/distributed/distributed_c10d.py", "/_functional_collectives.py")
+_WAIT_FUNCTIONS = ("synchronize", "Stream.synchronize", "Event.synchronize")
+_HOSTS = ("/ipykernel", "/IPython/", "/_pyrepl/", "/ray/")
+_PROMPTS = ("/pdb.py", "/bdb.py", "/code.py", "/pydevd.py")
+_CALL_ENTRIES = ("run_code", "actor_method_executor", "_resume_span")
+
+
+@dataclass(frozen=True)
+class SharedStack:
+    ranks: tuple[int, ...]
+    stack: Stack
+    thread: str = ""  # empty for the training thread
+
+
+def site_frame(stack: Stack) -> Frame | None:
+    """The innermost frame of the user's own code, or else of an installed package."""
+    for origin in ("user", "package"):
+        if frame := next((frame for frame in stack if frame.origin == origin), None):
+            return frame
+    return None
+
+
+def library_frame(stack: Stack) -> Frame | None:
+    """Where a package is stuck below the site, as it is under `trainer.fit()`."""
+    frame = next((frame for frame in stack if frame.origin in ("user", "package")), None)
+    return None if frame == site_frame(stack) else frame
+
+
+def own_frames(stack: Stack) -> Stack:
+    """A forked DataLoader worker keeps its parent's frames, which say nothing about it."""
+    for depth, frame in enumerate(stack):
+        if frame.function == _WORKER_ENTRY:
+            return stack[: depth + 1]
+    return stack
+
+
+def stuck_worker(rank: Rank) -> Stack:
+    """The stack of the DataLoader worker that the rank waits for, if it waits for one."""
+    if not waits_for_loader(rank.stack):
+        return ()
+    working = [
+        thread.stack
+        for child in rank.children
+        for thread in child.threads
+        if thread.stack and thread.stack[-1].function == _WORKER_ENTRY and site_frame(thread.stack)
+    ]
+    return working[0] if working else ()
+
+
+def waits_for_loader(stack: Stack) -> bool:
+    return any(f.origin == "torch" and f.function.endswith("_try_get_data") for f in stack)
+
+
+def telling_stack(rank: Rank, operation: Operation | None = None) -> Stack:
+    """The stack that the rank's site comes from."""
+    operation = operation or (rank.waits[0] if rank.waits else None)
+    if operation and site_frame(operation.stack):
+        return operation.stack
+    return stuck_worker(rank) or rank.stack
+
+
+def in_torch_wait(stack: Stack) -> bool:
+    frame = next((f for f in stack if f.origin not in ("exporter", "native")), None)
+    return (
+        frame is not None
+        and frame.origin == "torch"
+        and (frame.file.endswith(_WAIT_FILES) or frame.function in _WAIT_FUNCTIONS)
+    )
+
+
+def idle_by_design(stack: Stack) -> bool:
+    """A prompt, a debugger, a notebook between cells or a Ray actor between calls."""
+    if any(frame.origin != "user" and frame.file.endswith(_PROMPTS) for frame in stack):
+        return True
+    if any(frame.origin in ("user", "torch") for frame in stack):
+        return False
+    hosted = any(host in frame.file for frame in stack for host in _HOSTS)
+    # A cell or a remote method that lives in an installed package is still work in progress.
+    return hosted and not any(frame.function.endswith(_CALL_ENTRIES) for frame in stack)
+
+
+def merge(stacks: Iterable[tuple[int, Stack]], thread: str = "") -> list[SharedStack]:
+    """Equal stacks once, the rarest first."""
+    sharing: dict[Stack, set[int]] = defaultdict(set)
+    for rank, stack in stacks:
+        if stack:
+            sharing[stack].add(rank)
+    merged = [SharedStack(tuple(sorted(ranks)), stack, thread) for stack, ranks in sharing.items()]
+    return sorted(merged, key=lambda shared: (len(shared.ranks), shared.ranks))
+
+
+def merge_stacks(ranks: Iterable[Rank]) -> list[SharedStack]:
+    """Training threads, then child processes, then the other threads."""
+    training, children, others = [], defaultdict(list), defaultdict(list)
+    for rank in ranks:
+        training.append((rank.rank, rank.stack))
+        for child in rank.children:
+            for thread in child.threads[:1]:
+                children[f"child process {child.name}"].append((rank.rank, thread.stack))
+        for thread in rank.threads:
+            others[f"thread {thread.name}"].append((rank.rank, thread.stack))
+    named = {"": training} | children | others
+    return [shared for name, stacks in named.items() for shared in merge(stacks, name)]

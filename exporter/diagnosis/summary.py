@@ -1,0 +1,136 @@
+"""The verdict as one sentence."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from exporter.diagnosis.diagnose import Finding
+from exporter.diagnosis.model import Operation, Rank, Stack
+from exporter.diagnosis.stacks import library_frame, site_frame, stuck_worker, telling_stack
+from exporter.diagnosis.waits import find
+from exporter.ranges import format_ranks
+
+_MOST_CLAUSES = 3
+_MOST_CHARACTERS = 80
+_STATES = {  # of one rank, and of several
+    "idle": ("has been idle for {}", "have been idle for {}"),
+    "busy": ("has been busy for {} with no progress", "have been busy for {} with no progress"),
+    "gil_held": ("has been blocked holding the GIL for {}", "have held the GIL for {}"),
+    "stopped": ("has been stopped by a signal for {}", "have been stopped by a signal for {}"),
+    "dead": ("died {} ago", "died {} ago"),
+    "finished": ("exited {} ago", "exited {} ago"),
+    "running": ("has not arrived", "have not arrived"),
+}
+
+
+def name_ranks(numbers: Iterable[int]) -> str:
+    numbers = list(numbers)
+    text = format_ranks(numbers)
+    if len(text) > _MOST_CHARACTERS:
+        text = f"{text[:_MOST_CHARACTERS].rpartition(',')[0]}, … ({len(numbers)} in all)"
+    return f"rank {text}" if len(numbers) == 1 else f"ranks {text}"
+
+
+def name_operation(operation: Operation, *, detailed: bool = False) -> str:
+    if operation.seq < 0:
+        peer = "any rank" if operation.root is None else f"rank {operation.root}"
+        direction = "to" if operation.op == "send" else "from"
+        return f"{operation.op} {direction} {peer} in {operation.group}"
+    position = f" #{operation.seq}" if operation.seq else ""
+    return f"{operation.signature if detailed else operation.op}{position} of {operation.group}"
+
+
+def name_seconds(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
+def summarise(finding: Finding, ranks: Sequence[Rank]) -> str:
+    by_number = {rank.rank: rank for rank in ranks}
+    culprits = [by_number[number] for number in finding.culprits]
+    if finding.cause == "mismatch" and finding.position:
+        text = _mismatch(finding.position, ranks)
+    elif finding.cause == "cycle":
+        others = [by_number[number] for number in sorted(by_number.keys() - finding.culprits)]
+        text = "ranks wait for each other: " + _join(_waiting(culprits) + _waiting(others))
+    elif finding.cause == "transport" and finding.position:
+        inside = [rank for rank in ranks if find(rank.pending, finding.position)]
+        text = (
+            f"every member has issued {name_operation(finding.position)} and it has not completed"
+            f" for {name_seconds(finding.position.age)}; no rank is to blame, so check the links"
+            f" and devices{_hosts(inside, ' of ')}"
+        )
+    else:
+        waiting = _join(_waiting(ranks)) or "no rank waits and none makes progress"
+        text = f"{_join(_absent(culprits))}; {waiting}"
+    return text[0].upper() + text[1:]
+
+
+def summarise_part(ranks: Sequence[Rank]) -> str:
+    """What these ranks are doing, with no verdict."""
+    return _join(_absent([rank for rank in ranks if not rank.waits]) + _waiting(ranks))
+
+
+def _join(clauses: list[str]) -> str:
+    more = len(clauses) - _MOST_CLAUSES
+    return "; ".join(clauses[:_MOST_CLAUSES] + [f"and {more} more"] * (more > 0))
+
+
+def _hosts(ranks: Iterable[Rank], lead: str = " on ") -> str:
+    hosts = sorted({rank.host for rank in ranks} - {""})
+    more = f" and {len(hosts) - 4} more hosts" if len(hosts) > 4 else ""
+    return lead + ", ".join(hosts[:4]) + more if hosts else ""
+
+
+def _place(rank: Rank, stack: Stack, *, deep: bool = True) -> str:
+    if not (frame := site_frame(stack)):
+        return f" at {rank.site}" if rank.site else ""
+    text = f" at {frame.short_site}"
+    if deep and frame.function != "<module>":
+        text += f" in {frame.function}()"
+    if deep and (inner := library_frame(stack)):
+        text += f", inside {inner.function}() at {inner.short_site}"
+    return text
+
+
+def _absent(culprits: Sequence[Rank]) -> list[str]:
+    alike = defaultdict(list)
+    for rank in culprits:
+        place = _place(rank, telling_stack(rank))
+        if stuck_worker(rank):
+            place += " of a DataLoader worker"
+        if queued := next((op for op in rank.pending if op.started is False), None):
+            place += f", and its GPU has not started {name_operation(queued)}"
+        alike[rank.state, place].append(rank)
+    clauses = []
+    for (state, place), same in sorted(alike.items(), key=lambda item: len(item[1])):
+        seconds = min(rank.stalled if state == "busy" else rank.quiet for rank in same)
+        doing = _STATES.get(state, _STATES["running"])[len(same) > 1].format(name_seconds(seconds))
+        clauses.append(f"{name_ranks(r.rank for r in same)}{_hosts(same)} {doing}{place}")
+    return clauses
+
+
+def _waiting(ranks: Sequence[Rank]) -> list[str]:
+    alike = defaultdict(list)
+    for rank in ranks:
+        if rank.waits:
+            place = _place(rank, telling_stack(rank), deep=False)
+            alike[name_operation(rank.waits[0]) + place].append(rank.rank)
+    return [
+        f"{name_ranks(same)} wait{'s' * (len(same) == 1)} in {what}"
+        for what, same in sorted(alike.items(), key=lambda item: -len(item[1]))
+    ]
+
+
+def _mismatch(position: Operation, ranks: Sequence[Rank]) -> str:
+    sides: dict[str, list[tuple[Rank, Operation]]] = defaultdict(list)
+    for rank in ranks:
+        if own := find(rank.pending, position) or find(rank.recent, position):
+            sides[own.signature].append((rank, own))
+    clauses = []
+    for signature, same in sorted(sides.items(), key=lambda item: len(item[1])):
+        rank, own = same[0]
+        hosts = "" if clauses else _hosts(rank for rank, _ in same)
+        place = _place(rank, telling_stack(rank, own), deep=not clauses)
+        handling = f" while handling {own.exception[:120]}" if own.exception else ""
+        who = name_ranks(rank.rank for rank, _ in same)
+        clauses.append(f"{who}{hosts} issued {signature}{place}{handling}")
+    return f"ranks differ at collective #{position.seq} of {position.group}: {_join(clauses)}"

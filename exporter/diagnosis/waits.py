@@ -1,0 +1,120 @@
+"""Who waits for whom."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from exporter.diagnosis.model import Operation, Rank
+from exporter.ranges import parse_ranks
+
+# No member can finish one of these before every member has taken part.
+_NEEDS_EVERYONE = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
+
+
+@dataclass(eq=False)
+class Wait:
+    """One position of a group, or one send or recv, and the ranks that it holds up."""
+
+    operation: Operation
+    members: tuple[int, ...]  # whose part it needs
+    ranks: list[int] = field(default_factory=list)
+    missing: list[int] = field(default_factory=list)  # members that have not done their part
+    unseen: int = 0  # members that we know nothing about
+
+
+def find(operations: Iterable[Operation], like: Operation) -> Operation | None:
+    """The operation at the same position of the same group."""
+    return next((op for op in operations if op.seq == like.seq and op.group == like.group), None)
+
+
+def has_arrived(rank: Rank, operation: Operation) -> bool:
+    group = rank.groups.get(operation.group)
+    if operation.seq < 0 or group is None or group.position < operation.seq:
+        return False
+    own = find(rank.pending, operation)
+    return own is None or (own.started is not False and rank.state not in ("dead", "stopped"))
+
+
+def has_completed(rank: Rank, operation: Operation) -> bool:
+    if not has_arrived(rank, operation) or find(rank.pending, operation):
+        return False
+    own = find(rank.recent, operation)
+    return own is not None and not own.error
+
+
+def completed_by_a_peer(operation: Operation, peers: Iterable[Rank]) -> bool:
+    return operation.op in _NEEDS_EVERYONE and any(has_completed(peer, operation) for peer in peers)
+
+
+def wait_graph(ranks: Sequence[Rank]) -> list[Wait]:
+    """The waits of one world, longest first."""
+    by_number = {rank.rank: rank for rank in ranks}
+    waits: dict[tuple[object, ...], Wait] = {}
+    for rank in ranks:
+        for operation in rank.waits:
+            key: tuple[object, ...] = (operation.group, operation.seq)
+            if operation.seq < 0:
+                key += (rank.rank, operation.op, operation.root)
+            if key not in waits:
+                waits[key] = Wait(operation, _needed(rank, operation))
+            waits[key].ranks.append(rank.rank)
+    for wait in waits.values():
+        for number in wait.members:
+            if (member := by_number.get(number)) is None:
+                wait.unseen += 1
+            elif not has_arrived(member, wait.operation):
+                wait.missing.append(number)
+    return sorted(waits.values(), key=lambda wait: -wait.operation.age)
+
+
+def _needed(rank: Rank, operation: Operation) -> tuple[int, ...]:
+    if operation.seq < 0 and operation.root is not None:
+        return (operation.root,)
+    group = rank.groups.get(operation.group)
+    members = parse_ranks(group.members) if group else ()
+    return tuple(m for m in members if m != rank.rank) if operation.seq < 0 else members
+
+
+def roots(waits: Sequence[Wait], ranks: Mapping[int, Rank]) -> set[int]:
+    """The ranks that others wait for, and that wait for nobody."""
+    return {number for wait in waits for number in wait.missing if not ranks[number].waits}
+
+
+def deadlocked(waits: Sequence[Wait]) -> set[int]:
+    """The ranks on a cycle from which no chain of waits leads to a rank that could still act."""
+    waited_in = defaultdict(list)
+    for wait in waits:
+        for number in wait.missing:
+            waited_in[number].append(wait)
+    stuck = {number for wait in waits if wait.missing or wait.unseen for number in wait.ranks}
+    open_waits = {w for w in waits if w.unseen or not stuck.issuperset(w.missing)}
+    frontier = list(open_waits)
+    while frontier:
+        for number in frontier.pop().ranks:
+            if number in stuck:
+                stuck.remove(number)
+                newly = [wait for wait in waited_in[number] if wait not in open_waits]
+                open_waits.update(newly)
+                frontier += newly
+    return _without_bystanders(stuck, waits)
+
+
+def _without_bystanders(stuck: set[int], waits: Sequence[Wait]) -> set[int]:
+    """Peel off the ranks that wait for a cycle while none of its ranks waits for them."""
+    waiters = {wait: sum(number in stuck for number in wait.ranks) for wait in waits}
+    needed_by = dict.fromkeys(stuck, 0)
+    own_waits = defaultdict(list)
+    for wait in filter(waiters.get, waits):
+        for number in wait.missing:
+            needed_by[number] += 1
+        for number in wait.ranks:
+            own_waits[number].append(wait)
+    bystanders = [number for number, count in needed_by.items() if not count]
+    for number in bystanders:  # grows as we go
+        for wait in own_waits[number]:
+            waiters[wait] -= 1
+            for other in () if waiters[wait] else wait.missing:
+                needed_by[other] -= 1
+                if not needed_by[other]:
+                    bystanders.append(other)
+    return stuck.difference(bystanders)
