@@ -1,0 +1,55 @@
+"""The flags that say how to read a training log, for `logs` and `run`."""
+
+import argparse
+import os
+from typing import TYPE_CHECKING
+
+from exporter.cli import CommandError
+
+if TYPE_CHECKING:
+    from exporter.watcher.logs import LogOptions
+
+
+def add_log_flags(parser: argparse.ArgumentParser, with_file: bool = False) -> None:
+    group = parser.add_argument_group("steps from a log")
+
+    def add(name: str, metavar: str, help: str) -> None:
+        dest = name.replace("-", "_")
+        group.add_argument(f"--{name}", metavar=metavar, help=help)
+        group.add_argument(f"--{dest}", dest=dest, help=argparse.SUPPRESS)  # as DLRover spells it
+
+    if with_file:
+        add("training-log-file", "FILE", "take steps from this log")
+    add(
+        "step-pattern",
+        "REGEX",
+        "a step line, with named groups step, total and timestamp, or three unnamed ones "
+        "(timestamp, step, total); default: recognise the trainer",
+    )
+    add("step-rank", "RANK", "in a log that several ranks write, read this one; -1 is the last")
+
+
+def log_options(options: argparse.Namespace, path: str) -> "LogOptions":
+    # Imported here because `run` stands in front of every job, and most read no log.
+    from exporter.watcher.logs.options import LogError, LogOptions
+    from exporter.watcher.logs.pattern import compile_pattern
+
+    if not path:
+        raise CommandError("the name of the log file is empty")
+    path = os.path.abspath(os.path.expanduser(path))
+    if os.path.isdir(path):
+        raise CommandError(f"{path} is a folder; name the log file in it")
+    if pattern := options.step_pattern or None:
+        try:
+            compile_pattern(pattern)
+        except LogError as error:
+            raise CommandError(f"--step-pattern: {error}") from None
+    return LogOptions(path, pattern, _rank(options.step_rank))
+
+
+def _rank(text: str | None) -> int | None:
+    if text is None:
+        return None
+    if (text := text.strip()) != "-1" and not (text.isdecimal() and len(text) < 8):
+        raise CommandError(f"--step-rank={text[:40]!r}: expected a rank, or -1 for the last")
+    return int(text)

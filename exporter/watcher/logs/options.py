@@ -1,0 +1,14 @@
+from typing import NamedTuple
+
+
+class LogOptions(NamedTuple):
+    path: str
+    pattern: str | None = None  # None: recognise the trainer
+    step_rank: int | None = None  # None: whichever rank is ahead
+
+
+LAST_RANK = -1  # as a `step_rank`: the highest rank that writes steps
+
+
+class LogError(Exception):
+    """The log or the pattern cannot be used. The message says why."""
