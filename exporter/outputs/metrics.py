@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from exporter.diagnosis.model import Histogram, Rank
+from exporter.diagnosis.model import Group, Histogram, Rank
 from exporter.ranges import parse_ranks
 
 MERGE_ABOVE = 256  # in a larger world, histograms are merged by node
@@ -25,6 +25,8 @@ class Sample(NamedTuple):
     labels: dict[str, str]
     value: float | Histogram
 
+
+_Point = tuple[Metric, dict[str, str], float]
 
 TABLE: list[Metric] = []
 
@@ -71,8 +73,15 @@ CAN_STALL = _define(
     "pytorch_rank_can_stall", "gauge", "1 if it has made steps and is not idle by design."
 )
 ENDING = _define("pytorch_rank_ending", "gauge", "1 while its job is being torn down.")
+PHASE = _define("pytorch_rank_phase", "gauge", "The phase it is in. The value is the heartbeat.")
 PENDING = _define(
     "pytorch_rank_pending", "gauge", "The oldest operation it waits in. The value is the heartbeat."
+)
+PENDING_POSITION = _define(
+    "pytorch_rank_pending_position", "gauge", "That operation's position in its group."
+)
+GROUP_POSITION = _define(
+    "pytorch_group_position", "gauge", "How far a rank that waits for nobody has got in the group."
 )
 TIME_LEFT = _define(
     "pytorch_rank_timeout_left_seconds", "gauge", "Time until that operation times out."
@@ -86,27 +95,35 @@ def samples(
 ) -> Iterator[Sample]:
     """Every point for the ranks that one watcher sees."""
     merged: dict[tuple[Metric, tuple[tuple[str, str], ...]], list[Histogram]] = defaultdict(list)
+    described = set()
     for rank in ranks:
         large = rank.world_size > merge_above
         world = {"run": rank.run, "world": rank.world, "attempt": str(rank.attempt)}
         own = {**world, "rank": str(rank.rank)}
-        for metric, labels, value in (*_facts(rank, heartbeat), *_counters(rank, large)):
+        points = [*_facts(rank, heartbeat), *_stall(rank, heartbeat), *_counters(rank, large)]
+        if not large:
+            points += _health(rank, [rank])
+        elif (node := (*world.values(), rank.host)) not in described:
+            described.add(node)
+            points += _health(rank, ranks)
+        for metric, labels, value in points:
             yield Sample(metric, _clean(own | labels), value)
         for metric, labels, histogram in _histograms(rank):
             if not large:
                 yield Sample(metric, _clean(own | labels), histogram)
                 continue
-            if "group" in labels:  # a node holds many groups of each kind
+            if metric is LATENCY:  # a node holds many groups of each kind
                 labels["group"] = labels["group"].partition("[")[0]
+            else:
+                labels = {}
             merged[metric, tuple((world | labels | {"host": rank.host}).items())].append(histogram)
     for (metric, pairs), histograms in merged.items():
         yield Sample(metric, _clean(dict(pairs)), _merge(histograms))
 
 
-def _facts(rank: Rank, heartbeat: float) -> Iterator[tuple[Metric, dict[str, str], float]]:
+def _facts(rank: Rank, heartbeat: float) -> Iterator[_Point]:
     yield HEARTBEAT, {"host": rank.host, **rank.scheduler}, heartbeat
-    yield WORLD_SIZE, {}, rank.world_size
-    yield STATE, {"state": rank.state}, heartbeat
+    yield STATE, {"host": rank.host, "state": rank.state}, heartbeat
     yield STALLED, {}, rank.stalled
     yield QUIET, {}, rank.quiet
     yield IDLE_LIMIT, {}, rank.idle_limit
@@ -114,31 +131,68 @@ def _facts(rank: Rank, heartbeat: float) -> Iterator[tuple[Metric, dict[str, str
     yield COMPUTING, {}, int(rank.computing)
     yield CAN_STALL, {}, int(rank.can_stall)
     yield ENDING, {}, int(rank.ending)
+    if rank.phase:
+        yield PHASE, {"host": rank.host, "phase": rank.phase}, heartbeat
+
+
+def _health(rank: Rank, speaks_for: Sequence[Rank]) -> Iterator[_Point]:
+    """In a large world, a node's first rank exports these for all of them."""
+    yield WORLD_SIZE, {}, rank.world_size
     for component in COMPONENTS:
-        yield FAILING, {"component": component}, int(component in rank.faults)
+        failing = any(component in each.faults for each in speaks_for)
+        yield FAILING, {"component": component}, int(failing)
+
+
+def _stall(rank: Rank, heartbeat: float) -> Iterator[_Point]:
+    """What exists only while the rank makes no progress."""
     if rank.waits:
         wait = rank.waits[0]
-        labels = {"group": wait.group, "seq": str(wait.seq), "op": wait.op}
-        labels["signature"] = wait.signature
-        labels["peer"] = str(wait.root) if wait.seq < 0 and wait.root is not None else ""
-        yield PENDING, labels, heartbeat
+        yield PENDING, _wait_labels(rank), heartbeat
+        yield PENDING_POSITION, {}, wait.seq
         if group := rank.groups.get(wait.group):
             yield TIME_LEFT, {}, group.timeout - wait.age
+    elif rank.state != "running":
+        for group in rank.groups.values():
+            unfinished = [op.seq for op in rank.pending if op.group == group.name and op.seq >= 0]
+            position = min(unfinished) - 1 if unfinished else group.position
+            yield GROUP_POSITION, {"group": group.name}, position
     if rank.site or rank.trace_id:
         labels = {"site": rank.site, "function": rank.function, "trace_id": rank.trace_id}
         yield SITE, labels, heartbeat
 
 
-def _counters(rank: Rank, large: bool) -> Iterator[tuple[Metric, dict[str, str], float]]:
+def _wait_labels(rank: Rank) -> dict[str, str]:
+    wait = rank.waits[0]
+    labels = {"group": wait.group, "seq": str(wait.seq), "op": wait.op, "signature": wait.signature}
+    if wait.seq >= 0:
+        group = rank.groups.get(wait.group)
+        labels["size"] = str(len(parse_ranks(group.members)) if group else rank.world_size)
+    elif wait.root is not None:
+        labels["peer"] = str(wait.root)
+        labels["pair"] = "{},{}".format(*sorted((rank.rank, wait.root)))
+    # The rules see one wait a rank, and must not take it for the whole story when it is not.
+    streams = {
+        (op.group, op.op, op.root) if op.seq < 0 else op.group
+        for op in (*rank.waits, *rank.pending)
+    }
+    if len(streams) > 1 or (wait.seq < 0 and wait.root is None):
+        labels["partial"] = "1"
+    return labels
+
+
+def _counters(rank: Rank, large: bool) -> Iterator[_Point]:
     yield STEPS, {}, rank.steps
     yield STEP, {}, rank.step
     yield STEP_BACKS, {}, rank.step_backs
     for group in rank.groups.values():
         labels = {"group": group.name}
-        yield GROUP_SIZE, labels, len(parse_ranks(group.members))
         yield ISSUED, labels, group.issued
         yield COMPLETED, labels, group.completed
-        yield SECONDS, labels, sum(sum(histogram.sums) for histogram in group.latency.values())
+        if not large:
+            yield GROUP_SIZE, labels, len(parse_ranks(group.members))
+            yield SECONDS, labels, _seconds(group)
+    if large and rank.groups:
+        yield SECONDS, {}, sum(map(_seconds, rank.groups.values()))
     for name, counter in rank.wait_counters.items():
         if large and name.startswith("pytorch.") and "dump" not in name.lower():
             continue  # torch has dozens, and a large job pays for each on every rank
@@ -146,6 +200,10 @@ def _counters(rank: Rank, large: bool) -> Iterator[tuple[Metric, dict[str, str],
         yield WAIT_BUSY, labels, counter.busy_seconds
         yield WAIT_CALLS, labels, counter.calls
         yield WAIT_ACTIVE, labels, counter.active
+
+
+def _seconds(group: Group) -> float:
+    return sum(sum(histogram.sums) for histogram in group.latency.values())
 
 
 def _histograms(rank: Rank) -> Iterator[tuple[Metric, dict[str, str], Histogram]]:
