@@ -41,6 +41,7 @@ def compile_pattern(text: str) -> "regex.Pattern[str]":
 class PatternTrack(Track):
     def __init__(self, pattern: str, step_rank: int | None) -> None:
         super().__init__("--step-pattern", step_rank)
+        self.source = " ".join(pattern.split())[:200]
         self.fault = ""  # of the last line that matched or timed out
         self.timeouts = 0
         self._pattern = compile_pattern(pattern)

@@ -48,7 +48,7 @@ class Reader:
         if self.pattern and self.pattern.fault:
             return self.pattern.fault
         if self.pattern:
-            reason = "no line matches --step-pattern"
+            reason = f"no line matches --step-pattern {self.pattern.source}"
         else:
             names = ", ".join(track.name for track in self.tracks)
             reason = f"no line is a step of {names}; describe the line with --step-pattern"

@@ -84,6 +84,8 @@ class TrainerTrack(Track):
 
     def read(self, line: Line) -> bool:
         text = line.text
+        if self._total and line.whole and (match := self._total.search(text)):
+            self._announced = int(match["total"])
         if self._step and (match := self._step.search(text)):
             self._exact = True
             total = match.groupdict().get("total")
@@ -95,8 +97,6 @@ class TrainerTrack(Track):
             if behind or may_be_cut(self, line, match.end(), step, self.total):
                 return False
             return self.move(step, self.total, line)
-        if self._total and line.whole and (match := self._total.search(text)):
-            self._announced = int(match["total"])
-        elif self._end and self.step is not None and self._end.search(text):
+        if self._end and self.step is not None and self._end.search(text):
             self.ended = True
         return False

@@ -1,0 +1,145 @@
+"""Sorts the files of many nodes into episodes, and gives each episode one verdict."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from exporter.diagnosis.diagnose import PROOF_SECONDS, diagnose
+from exporter.diagnosis.model import GONE, Incident, Rank
+from exporter.diagnosis.summary import name_ranks, name_seconds, summarise, summarise_part
+
+CLOCK_SKEW = 2.0  # between nodes
+SPREAD = 60.0  # between files of a moving job, or of ranks that wait in the same collective
+_MOST_NOTES = 20
+
+
+class Episode:
+    """One hang of one world, or one round of dumps."""
+
+    def __init__(self, name: str, file: Incident) -> None:
+        self.files = {name: file}
+        self.start, self.end = _span(file)
+        self._moving = not file.cause and self.end - self.start < PROOF_SECONDS
+        self._marks = {rank.rank: _mark(rank) for rank in file.ranks}
+        self._hang_starts = {rank.rank: self.start for rank in file.ranks if file.cause}
+        self._waits = {(op.group, op.seq) for r in file.ranks for op in r.waits if op.seq > 0}
+
+    @property
+    def first(self) -> Incident:
+        return next(iter(self.files.values()))
+
+    @property
+    def recorded(self) -> Incident | None:
+        return next((file for file in self.files.values() if file.cause), None)
+
+    @property
+    def may_be_hang(self) -> bool:
+        ranks = (rank for file in self.files.values() for rank in file.ranks)
+        return bool(self.recorded) or any(max(r.quiet, r.stalled) >= PROOF_SECONDS for r in ranks)
+
+    def began_with(self, other: "Episode") -> bool:
+        return abs(self.start - other.start) <= CLOCK_SKEW
+
+    def overlaps(self, other: "Episode") -> bool:
+        gap = max(self.start, other.start) - min(self.end, other.end)
+        if not CLOCK_SKEW < gap <= SPREAD:
+            return gap <= CLOCK_SKEW
+        return (self._moving and other._moving) or not self._waits.isdisjoint(other._waits)
+
+    def agrees(self, other: "Episode") -> bool:
+        """No rank has moved on or become a new process, and none is in two recorded hangs."""
+        return all(self._marks.get(n, mark) == mark for n, mark in other._marks.items()) and all(
+            self._hang_starts.get(n, start) == start for n, start in other._hang_starts.items()
+        )
+
+    def absorb(self, other: "Episode") -> None:
+        self.files |= other.files
+        self._marks |= other._marks
+        self._hang_starts |= other._hang_starts
+        self._waits |= other._waits
+        self._moving &= other._moving
+        if self.began_with(other):  # or else a chain of overlaps could reach the next hang
+            self.end = max(self.end, other.end)
+
+
+def episodes(files: Mapping[str, Incident]) -> list[Episode]:
+    """Newest first. `attempt` can differ between nodes, so only times and progress tell."""
+    worlds = defaultdict(list)
+    for name in sorted(files, key=lambda name: (_worth(files[name]), name), reverse=True):
+        worlds[files[name].run, files[name].world].append(Episode(name, files[name]))
+    found = []
+    for singles in worlds.values():
+        # The sure matches first: each adds ranks, by which a doubtful match can be ruled out.
+        sure = _gather(singles, Episode.began_with)
+        found += _gather(sorted(sure, key=lambda each: -len(each.files)), Episode.overlaps)
+    return sorted(found, key=lambda each: (-each.start, min(each.files)))
+
+
+def _gather(parts: Sequence[Episode], near: Callable[[Episode, Episode], bool]) -> list[Episode]:
+    gathered: list[Episode] = []
+    for part in parts:
+        if fitting := [each for each in gathered if near(each, part) and each.agrees(part)]:
+            min(fitting, key=lambda each: abs(each.start - part.start)).absorb(part)
+        else:
+            gathered.append(part)
+    return gathered
+
+
+def join(files: Sequence[Incident]) -> Incident:
+    """One verdict from the files of one episode."""
+    files = sorted(files, key=_worth, reverse=True)
+    by_number = {rank.rank: rank for file in reversed(files) for rank in file.ranks}
+    ranks = tuple(by_number[number] for number in sorted(by_number))
+    size = max(rank.world_size for rank in ranks)
+    recorded = [file for file in files if file.cause]
+    if whole := next((file for file in recorded if len(file.ranks) >= size), None):
+        return replace(whole, notes=_notes(files))
+    notes = []
+    if missing := [number for number in range(size) if number not in by_number]:
+        notes.append(f"no file holds {name_ranks(missing)}, so the fault may lie there")
+    resolved = [file.resolved_at for file in files if file.resolved_at is not None]
+    joined = replace(
+        files[0],
+        ranks=ranks,
+        started_at=min(_span(file)[0] for file in files),
+        detected_at=min((file.detected_at for file in recorded), default=files[0].detected_at),
+        resolved_at=max(resolved) if resolved and len(resolved) >= len(recorded) else None,
+    )
+    finding = diagnose(ranks)
+    if finding and finding.due and finding.conclusive:
+        joined.cause, joined.culprits = finding.cause, finding.culprits
+        joined.summary = summarise(finding, ranks)
+    elif recorded:
+        notes.append(f"this is the verdict on {name_ranks(r.rank for r in files[0].ranks)} alone")
+    else:
+        stuck = [rank for rank in ranks if rank.state != "running"]
+        joined.summary = summarise_part(stuck) or "every rank is making progress"
+        if finding and finding.conclusive and not all(rank.state == "running" for rank in ranks):
+            notes.append(f"not a hang yet: its limit was {name_seconds(finding.remaining)} away")
+    joined.notes = (*notes, *_notes(files))
+    return joined
+
+
+def _span(file: Incident) -> tuple[float, float]:
+    if file.cause:
+        return file.started_at or file.detected_at, max(file.detected_at, file.resolved_at or 0)
+    waiting = [rank.stalled for rank in file.ranks if rank.state == "waiting"]
+    alive = [rank.stalled for rank in file.ranks if rank.state not in GONE]
+    stalled = max(waiting) if waiting else min(alive or [rank.stalled for rank in file.ranks])
+    return file.detected_at - stalled, file.detected_at
+
+
+def _mark(rank: Rank) -> tuple[object, ...]:
+    return rank.host, rank.pid, rank.steps, sum(group.completed for group in rank.groups.values())
+
+
+def _worth(file: Incident) -> tuple[object, ...]:
+    """Of two views of a rank: the one behind a verdict, else the last before a teardown."""
+    intact = not any(rank.ending for rank in file.ranks)
+    return bool(file.cause), intact, file.detected_at, file.resolved_at or 0, -file.ranks[0].rank
+
+
+def _notes(files: Sequence[Incident]) -> tuple[str, ...]:
+    notes = tuple(dict.fromkeys(note for file in files for note in file.notes))
+    more = len(notes) - _MOST_NOTES
+    return notes[:_MOST_NOTES] + (f"and {more} more notes",) * (more > 0)
