@@ -1,1 +1,151 @@
-"""Detect hung PyTorch training."""
+"""Detect hung PyTorch training.
+
+import exporter
+exporter.install()
+"""
+
+import contextlib
+import operator
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from exporter import settings as _settings
+from exporter.settings import SettingError
+
+if TYPE_CHECKING:
+    import socket
+
+    from exporter.probes.installation import Installation
+    from exporter.watcher.bridge import Bridge
+
+__all__ = ["SettingError", "install", "phase", "step", "uninstall", "wait_counter"]
+
+Duration = float | str | timedelta
+_lock = threading.RLock()
+_installation: "Installation | None" = None
+_bridge: "Bridge | None" = None
+_given: dict[str, object] = {}
+_warned: set[str] = set()
+
+
+def install(
+    *,
+    idle_limit: Duration | None = None,
+    startup_limit: Duration | None = None,
+    busy_limit: Duration | None = None,
+    dir: str | os.PathLike[str] | None = None,
+    run: str | None = None,
+    dump_interval: Duration | None = None,
+    in_process: bool | None = None,
+    on_hang: str | None = None,
+    on_hang_exec: str | None = None,
+    terminate_after: Duration | None = None,
+    prometheus_host: str | None = None,
+    prometheus_port: int | None = None,
+    file_sd_dir: str | os.PathLike[str] | None = None,
+    merge_above: int | None = None,
+    meter_provider: Any = None,
+    tracer_provider: Any = None,
+) -> None:
+    """Watch this process, before or after `init_process_group`. Calling it again is harmless.
+
+    An argument wins over its environment variable. A bad argument raises `SettingError`; nothing
+    else that goes wrong, now or later, raises.
+    """
+    global _installation, _bridge
+    given = {
+        name: value
+        for name, value in locals().items()
+        if name in _settings.Settings._fields and value is not None
+    }
+    for name, provider, method in (
+        ("meter_provider", meter_provider, "get_meter"),
+        ("tracer_provider", tracer_provider, "get_tracer"),
+    ):
+        if provider is not None:
+            if not hasattr(provider, method):
+                raise SettingError(f"{name}: a {type(provider).__name__} has no {method}()")
+            given["in_process"] = True
+    with _lock:
+        settings = _settings.load(_given | given, warn=_warn_once)
+        _given.update(given)
+        try:
+            if _installation is None:
+                from exporter.probes.installation import Installation
+
+                _installation = Installation(settings, _host_watcher)
+            else:
+                _installation.probe.configure(settings)
+            if _bridge is None and (meter_provider is not None or tracer_provider is not None):
+                from exporter.watcher.bridge import Bridge
+
+                _bridge = Bridge(_own_board, meter_provider, tracer_provider)
+        except Exception as error:
+            _warn_once(f"cannot watch this process: {type(error).__name__}: {error}")
+
+
+def uninstall() -> None:
+    """Undo `install()`. Call it while no collective is running on another thread."""
+    global _installation, _bridge
+    with _lock:
+        for part in (_bridge, _installation):
+            if part is not None:
+                part.close()
+        _installation = _bridge = None
+        _given.clear()
+
+
+def step(n: int) -> None:
+    """Say that the job is at step `n`. From then on, optimizer steps are no longer counted."""
+    if _installation is not None and not _is_compiling():
+        with _installation.probe.sheet.guard("steps"):
+            _installation.probe.steps.tell(operator.index(n))
+
+
+@contextlib.contextmanager
+def phase(name: str, limit: Duration) -> Iterator[None]:
+    """Replace the idle, start-up and busy limits during a pause that the job knows about."""
+    seconds = _settings.checked("limit", limit, _settings.duration)
+    if _installation is None or _is_compiling():
+        yield
+    else:
+        with _installation.probe.sheet.phase(str(name), seconds):
+            yield
+
+
+@contextlib.contextmanager
+def wait_counter(name: str) -> Iterator[None]:
+    """Export the calls, the active count and the busy time of a block, even while it is stuck."""
+    if _installation is None or _is_compiling():
+        yield
+    else:
+        with _installation.probe.sheet.wait_counter(str(name)):
+            yield
+
+
+def _is_compiling() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_dynamo_compiling())
+
+
+def _warn_once(message: str) -> None:
+    from exporter.probes.sheet import warn
+
+    if message not in _warned:
+        _warned.add(message)
+        warn(message)
+
+
+def _own_board() -> int | None:
+    probe = _installation.probe if _installation else None
+    return probe.sheet.descriptor if probe and probe.link else None
+
+
+def _host_watcher(listener: "socket.socket", orders: dict[str, Any]) -> None:
+    from exporter.watcher.main import host_on_thread
+
+    host_on_thread(listener, orders)

@@ -1,4 +1,212 @@
+"""A rank's board: the shared memory that the rank writes and the watcher reads.
+
+It is an anonymous file, handed over as a descriptor. So it has no name that another user could
+open, it needs no room in /dev/shm, and it disappears with the last process that holds it.
+
+Most of it is 8-byte cells. Text is JSON behind a length and a checksum, so that a reader can tell
+a half-written document from a whole one and no lock is shared with the trainer.
+"""
+
+import contextlib
+import fcntl
+import json
+import mmap
+import os
+import socket
+import struct
+import threading
+import zlib
+from typing import Any, NamedTuple
+
+MAGIC_NUMBER = int.from_bytes(b"hangexp1", "little")
+FILE_NAME = "hang-exporter-board"
+
+# Header cells.
+MAGIC, PID, PROGRESS, STEPS, STEP, STEP_BACKS, FAILURES, EXIT = range(8)
+BEAT, TRAINING_THREAD, STACKS_GIVEN, HEAP_END, LAST_STEP_AT = range(8, 13)
+STACKS_WANTED, WATCHER_PID, WATCHER_BEAT = range(16, 19)  # the only cells the watcher writes
+EXIT_CLEAN, EXIT_CRASH, EXIT_INTERRUPTED, EXIT_UNINSTALLED = range(1, 5)
+
+# A histogram is a count for each bucket and +Inf, then a sum for each.
 BUCKETS = (
     0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0,
     120.0, 600.0,
 )  # fmt: skip
+SUMS = len(BUCKETS) + 1
+HISTOGRAM_CELLS = 2 * SUMS
+STEP_HISTOGRAM = 32
+
+WAIT_COUNTERS, MAX_WAIT_COUNTERS = STEP_HISTOGRAM + HISTOGRAM_CELLS, 64
+WAIT_COUNTER = struct.Struct("qqdd")  # calls, active, seconds of ended calls, sum of active starts
+
+OPS = (
+    "send", "recv", "all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter",
+    "all_to_all", "gather", "scatter", "barrier", "monitored_barrier", "init_process_group",
+    "new_group",
+)  # fmt: skip
+(SEND, RECV, ALL_REDUCE, BROADCAST, REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, GATHER, SCATTER,
+ BARRIER, MONITORED_BARRIER, INIT, NEW_GROUP) = range(len(OPS))  # fmt: skip
+
+# A group is these cells, a latency histogram for each op, then a device-time histogram for each.
+POSITION, ISSUED, COMPLETED, USED_HISTOGRAMS, GROUP_HISTOGRAMS = range(5)
+GROUP_CELLS = GROUP_HISTOGRAMS + 2 * len(OPS) * HISTOGRAM_CELLS
+GROUPS, MAX_GROUPS = WAIT_COUNTERS + MAX_WAIT_COUNTERS * WAIT_COUNTER.size // 8, 512
+
+
+class Record(NamedTuple):
+    """One operation in the ring of recent and pending ones."""
+
+    state: int
+    error: int  # this, `stack` and `exception` refer to the heap; 0 is none
+    group: int
+    op: int
+    seq: int
+    dtype: int
+    size: int
+    root: int
+    stack: int
+    exception: int
+    thread: int
+    issued_at: float
+
+
+RECORD = struct.Struct("10qQd")
+RECORD_CELLS = RECORD.size // 8
+RING, RING_RECORDS = GROUPS + MAX_GROUPS * GROUP_CELLS, 4096
+RING_END = RING + RING_RECORDS * RECORD_CELLS
+OVERFLOW_RECORD = RING_END  # written when the ring is full of pending ones, and never read
+
+# A record's state. From IN_FLIGHT on it is pending.
+DONE, FAILED, IN_FLIGHT = 1, 2, 3
+AWAITED = 4  # a thread is blocked in it
+UNTOLD = 5  # the backend says nothing of its end until somebody waits for it
+QUEUED = 6  # on a device
+NOT_STARTED = 7  # on a device that is known not to have begun it
+
+
+class Area(NamedTuple):
+    offset: int  # in bytes
+    size: int
+
+
+FACTS = Area((RING_END + RECORD_CELLS) * 8, 1 << 20)
+STACKS = Area(sum(FACTS), 1 << 20)
+HEAP = Area(sum(STACKS), 1 << 20)
+SIZE = sum(HEAP)
+_TEXT_HEADER = struct.Struct("II")
+_MAX_HEAP_ITEM = 1 << 16
+
+
+class Board:
+    def __init__(self, descriptor: int) -> None:
+        if os.fstat(descriptor).st_size != SIZE:
+            raise ValueError("not a board of this version")
+        self.memory = mmap.mmap(descriptor, SIZE)
+        self.cells = memoryview(self.memory).cast("q")
+        self.reals = memoryview(self.memory).cast("d")
+        self._heap_lock = threading.RLock()  # a signal handler may issue a collective
+
+    def close(self) -> None:
+        self.cells.release()
+        self.reals.release()
+        self.memory.close()
+
+    def write(self, area: Area, document: Any) -> None:
+        text = _framed(document)
+        if len(text) > area.size:
+            raise ValueError(f"{len(text)} bytes do not fit in {area.size}")
+        self.memory[area.offset : area.offset + len(text)] = text
+
+    def checksum(self, area: Area) -> int:
+        return int(_TEXT_HEADER.unpack_from(self.memory, area.offset)[1])
+
+    def read(self, area: Area) -> Any:
+        """None if the document is missing or half-written."""
+        length, checksum = _TEXT_HEADER.unpack_from(self.memory, area.offset)
+        start = area.offset + _TEXT_HEADER.size
+        text = self.memory[start : start + min(length, area.size)]
+        return json.loads(text) if text and zlib.crc32(text) == checksum else None
+
+    def store(self, item: Any) -> int:
+        """Put an item on the heap, which is a ring, and return a reference to it."""
+        if len(text := _framed(item)) > _MAX_HEAP_ITEM:
+            return 0
+        with self._heap_lock:
+            reference = self.cells[HEAP_END] or 1
+            if reference % HEAP.size + len(text) > HEAP.size:
+                reference += -reference % HEAP.size
+            self.cells[HEAP_END] = reference + len(text)
+        start = HEAP.offset + reference % HEAP.size
+        self.memory[start : start + len(text)] = text
+        return reference
+
+    def fetch(self, reference: int) -> Any:
+        """None once the item has been overwritten."""
+        offset = reference % HEAP.size
+        if reference <= 0 or not 0 < self.cells[HEAP_END] - reference <= HEAP.size:
+            return None
+        fits = offset + _TEXT_HEADER.size <= HEAP.size
+        return self.read(Area(HEAP.offset + offset, _MAX_HEAP_ITEM)) if fits else None
+
+
+def create() -> tuple[Board, int]:
+    """A new board for this process, and its descriptor."""
+    descriptor = _anonymous_file()
+    try:
+        os.fchmod(descriptor, 0o600)
+        os.ftruncate(descriptor, SIZE)
+        with contextlib.suppress(OSError):  # were it shrunk, our next write would be a SIGBUS
+            fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
+        board = Board(descriptor)
+    except OSError:
+        os.close(descriptor)
+        raise
+    board.cells[MAGIC], board.cells[PID] = MAGIC_NUMBER, os.getpid()
+    return board, descriptor
+
+
+def socket_address(key: str) -> str:
+    """Where the watcher of one job listens: an abstract socket, so binding it is the election."""
+    return f"{socket_prefix()}{key}"
+
+
+def socket_prefix() -> str:
+    # Containers of one pod share a network namespace but cannot see each other's processes.
+    return f"\0hang-exporter-1/{os.getuid()}/{os.stat('/proc/self/ns/pid').st_ino}/"
+
+
+def peer_process(connection: socket.socket) -> int:
+    """The process at the other end. An abstract socket has no permissions, so we check the user."""
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    pid, uid, _ = struct.unpack("iII", credentials)
+    if uid != os.geteuid():
+        raise PermissionError(f"the socket's other end belongs to user {uid}")
+    return int(pid)
+
+
+# Python builds made against an old glibc, as conda's are, lack these names and os.memfd_create.
+_F_ADD_SEALS, _F_SEAL_SHRINK, _MFD_CLOEXEC_AND_SEALING = 1033, 2, 3
+
+
+def _anonymous_file() -> int:
+    import ctypes
+
+    with contextlib.suppress(AttributeError):
+        descriptor = ctypes.CDLL(None).memfd_create(FILE_NAME.encode(), _MFD_CLOEXEC_AND_SEALING)
+        if descriptor >= 0:
+            return int(descriptor)
+    import tempfile
+
+    descriptor, path = tempfile.mkstemp(prefix=FILE_NAME)
+    os.unlink(path)
+    try:
+        os.posix_fallocate(descriptor, 0, SIZE)  # a full disk must fail now, not as a SIGBUS
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _framed(document: Any) -> bytes:
+    text = json.dumps(document, separators=(",", ":")).encode()
+    return _TEXT_HEADER.pack(len(text), zlib.crc32(text)) + text

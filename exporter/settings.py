@@ -8,6 +8,8 @@ import shutil
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+LOG_IDLE_LIMIT = 600.0  # a log cannot show that a rank is busy
+
 
 class SettingError(ValueError):
     """A setting has a value that cannot be used. The message names the setting."""
@@ -23,7 +25,8 @@ class Settings(NamedTuple):
     in_process: bool = False
     on_hang: str = "report"
     on_hang_exec: str | None = None
-    prometheus_host: str = "localhost"
+    terminate_after: float | None = None  # None: 20 s if anyone reads our metrics, else at once
+    prometheus_host: str | None = None  # None: localhost, or every address with file_sd_dir
     prometheus_port: int = 9464
     file_sd_dir: str | None = None
     merge_above: int = 256
@@ -122,6 +125,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "in_process": _flag,
     "on_hang": _action,
     "on_hang_exec": _command,
+    "terminate_after": duration,
     "prometheus_host": _name,
     "prometheus_port": _whole(65535),
     "file_sd_dir": _folder,

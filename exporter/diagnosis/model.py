@@ -134,6 +134,7 @@ class Rank:
     site: str = ""  # file:line
     function: str = ""  # the function at the site
     stack: Stack = ()  # of the training thread
+    thread_name: str = ""
     threads: tuple[Thread, ...] = ()  # the others
     children: tuple[Child, ...] = ()
     waits: tuple[Operation, ...] = ()  # what holds it up, oldest first; empty unless waiting

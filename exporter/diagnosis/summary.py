@@ -125,7 +125,7 @@ def _mismatch(position: Operation, ranks: Sequence[Rank]) -> str:
     for rank in ranks:
         if own := find(rank.pending, position) or find(rank.recent, position):
             sides[own.signature].append((rank, own))
-    clauses = []
+    clauses: list[str] = []
     for signature, same in sorted(sides.items(), key=lambda item: len(item[1])):
         rank, own = same[0]
         hosts = "" if clauses else _hosts(rank for rank, _ in same)

@@ -61,6 +61,12 @@ def dump_lines(ranks: Sequence[Rank]) -> Iterator[str]:
     return _shared_stacks(merge_stacks(ranks), FULL_FRAMES, FULL_STACKS)
 
 
+def periodic_lines(dump: Incident) -> Iterator[str]:
+    yield f"{_headline(dump)} ({_moment(dump.detected_at)})"
+    yield from dump_lines(dump.ranks)
+    yield from (f"Note: {note}" for note in dump.notes)
+
+
 def rank_table(ranks: Sequence[Rank], most: int = 64) -> list[str]:
     """One row a rank or, beyond `most` ranks, one row for those that look alike."""
     rows: dict[tuple[object, ...], list[Rank]] = defaultdict(list)

@@ -1,0 +1,71 @@
+"""`hang-exporter run` puts this folder on PYTHONPATH, so every Python of the job starts here.
+
+It waits for the process to import torch. Meanwhile it hands over to the job's own
+`sitecustomize`, if there is one.
+"""
+
+import importlib
+import importlib.util
+import os
+import sys
+from types import ModuleType
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_PACKAGE = os.path.dirname(_HERE)
+_OLDEST_PYTHON = (3, 10)
+
+
+def _load(name: str, *path: str) -> ModuleType:
+    """By its path, since the job may run in another environment than we do."""
+    spec = importlib.util.spec_from_file_location(name, os.path.join(_PACKAGE, *path))
+    if spec is None or spec.loader is None:
+        raise ImportError(name)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _is_in_package(name: str) -> bool:
+    return name.partition(".")[0] == "exporter"
+
+
+def _install() -> None:
+    spec = importlib.util.find_spec("exporter")
+    folder = os.path.dirname(spec.origin or "") if spec else ""
+    if folder and os.path.exists(os.path.join(folder, "probes", "installation.py")):
+        importlib.import_module("exporter").install()
+        return
+    theirs = {name: sys.modules.pop(name) for name in filter(_is_in_package, list(sys.modules))}
+    try:
+        _load("exporter", "__init__.py").install()
+    finally:
+        if spec:  # the job has an `exporter` of its own, and the name must stay the job's
+            for name in filter(_is_in_package, list(sys.modules)):
+                del sys.modules[name]
+            sys.modules.update(theirs)
+
+
+def _install_harmlessly() -> None:
+    try:
+        _install()
+    except Exception as error:
+        print("[hang-exporter] cannot watch this process:", repr(error), file=sys.stderr)
+
+
+def _run_the_jobs_own() -> None:
+    ours = sys.modules.pop(__name__)
+    try:
+        importlib.import_module(__name__)
+    except ImportError as error:
+        if error.name != __name__:
+            raise
+    finally:
+        sys.modules.setdefault(__name__, ours)
+
+
+sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+if sys.version_info >= _OLDEST_PYTHON:
+    _load("_hang_exporter_imports", "probes", "imports.py").AfterImport(
+        "torch", _install_harmlessly
+    )
+_run_the_jobs_own()

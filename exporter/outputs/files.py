@@ -1,0 +1,83 @@
+"""Incident files, dumps and service-discovery targets on disk."""
+
+import contextlib
+import json
+import os
+import re
+import tempfile
+import time
+from pathlib import Path
+
+from exporter.diagnosis.codec import encode
+from exporter.diagnosis.model import Incident
+from exporter.identity import digest, host_name
+
+MOST_DUMPS, MOST_DUMP_BYTES = 100, 64 << 20  # of one run on one host
+
+
+def safe_name(text: str) -> str:
+    """Different texts get different names, and none can leave its folder."""
+    name = re.sub(r"[^A-Za-z0-9_.-]", "_", text).lstrip(".-")[:80]
+    return name if name == text and name else f"{name}-{digest(text)[:6]}".lstrip("-")
+
+
+def run_folder(folder: str, run: str) -> Path:
+    return Path(folder, safe_name(run))
+
+
+def spare_folder(run: str) -> Path:
+    """For evidence that the usual folder has refused."""
+    return Path(tempfile.mkdtemp(prefix=f"hang-exporter-{safe_name(run)}-"))
+
+
+def file_name(kind: str, unix_time: float, mark: str) -> str:
+    moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(unix_time))
+    return f"{kind}-{moment}-{safe_name(host_name())}-{mark}.json"
+
+
+def replace(path: Path, data: bytes, mode: int = 0o600) -> None:
+    """A reader sees the old content or the new, never a part."""
+    for folder in reversed([path.parent, *path.parent.parents]):
+        if not folder.is_dir():
+            folder.mkdir(mode=0o700 if mode == 0o600 else 0o755, exist_ok=True)
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".writing-")
+    try:
+        with open(descriptor, "wb") as file:
+            os.fchmod(descriptor, mode)
+            file.write(data)
+        os.replace(temporary, path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+
+
+def save(path: Path, incident: Incident) -> None:
+    replace(path, json.dumps(encode(incident)).encode() + b"\n")
+
+
+def save_dump(folder: str, dump: Incident) -> Path:
+    """The oldest dumps make way for it. Incident files never do."""
+    name = file_name("dump", dump.detected_at, os.urandom(3).hex())
+    path = run_folder(folder, dump.run) / name
+    save(path, dump)
+    ours = re.compile(rf"dump-\d{{8}}T\d{{6}}Z-{re.escape(safe_name(host_name()))}-\w{{6}}\.json")
+    older = [each for each in path.parent.iterdir() if ours.fullmatch(each.name) and each != path]
+    size = path.stat().st_size
+    for count, each in enumerate(sorted(older, reverse=True), 2):
+        with contextlib.suppress(FileNotFoundError):
+            size += each.stat().st_size
+            if count > MOST_DUMPS or size > MOST_DUMP_BYTES:
+                each.unlink()
+    return path
+
+
+def target_file(folder: str, port: int) -> Path:
+    return Path(folder, f"hang-exporter-{safe_name(host_name())}-{port}.json")
+
+
+def save_target(folder: str, address: str, port: int) -> None:
+    """Readable by all, since Prometheus runs as another user."""
+    address = f"[{address}]" if ":" in address else address
+    targets = [{"targets": [f"{address}:{port}"]}]
+    replace(target_file(folder, port), json.dumps(targets).encode() + b"\n", 0o644)

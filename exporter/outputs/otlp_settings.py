@@ -1,0 +1,68 @@
+"""The OTEL_* variables that say whether, where and how often to push. The SDK reads the rest."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+from urllib.parse import urlsplit
+
+# The standard's minute would make every page that much later.
+DEFAULT_INTERVAL = 5.0
+_GRPC_PORT = 4317
+
+
+class Target(NamedTuple):
+    host: str
+    port: int
+    grpc: bool
+
+
+class OtlpSettings(NamedTuple):
+    metrics: Target | None = None
+    traces: Target | None = None
+    interval: float = DEFAULT_INTERVAL
+
+
+def load(environ: Mapping[str, str], warn: Callable[[str], None]) -> OtlpSettings:
+    if environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return OtlpSettings()
+    problems: dict[str, None] = {}
+    metrics, traces = (_target(environ, signal, problems) for signal in ("METRICS", "TRACES"))
+    interval = DEFAULT_INTERVAL
+    if text := environ.get("OTEL_METRIC_EXPORT_INTERVAL", "").strip():
+        try:
+            if not 0.1 <= (interval := float(text) / 1000) <= 86400:
+                raise ValueError
+        except ValueError:
+            interval = DEFAULT_INTERVAL
+            expected = "expected milliseconds, 100 or more"
+            problems[f"OTEL_METRIC_EXPORT_INTERVAL={text[:40]!r}: {expected}"] = None
+    for problem in problems:
+        warn(problem)
+    return OtlpSettings(metrics, traces, interval)
+
+
+def _variable(environ: Mapping[str, str], signal: str, suffix: str) -> tuple[str, str]:
+    for name in (f"OTEL_EXPORTER_OTLP_{signal}_{suffix}", f"OTEL_EXPORTER_OTLP_{suffix}"):
+        if value := environ.get(name, "").strip():
+            return name, value
+    return "", ""
+
+
+def _target(environ: Mapping[str, str], signal: str, problems: dict[str, None]) -> Target | None:
+    name, endpoint = _variable(environ, signal, "ENDPOINT")
+    if not endpoint or environ.get(f"OTEL_{signal}_EXPORTER", "").strip().lower() == "none":
+        return None
+    has_scheme = "://" in endpoint
+    try:
+        url = urlsplit(endpoint if has_scheme else f"//{endpoint}")
+        port = url.port or (80 if url.scheme == "http" else 443)
+        if not url.hostname or url.scheme not in ("", "http", "https"):
+            raise ValueError
+    except ValueError:
+        problems[f"{name}: expected a URL such as http://collector:4318"] = None
+        return None
+    protocol_name, protocol = _variable(environ, signal, "PROTOCOL")
+    if protocol not in ("", "grpc", "http/protobuf"):
+        problems[f"{protocol_name}={protocol[:40]!r}: expected grpc or http/protobuf"] = None
+        protocol = ""
+    grpc = protocol == "grpc" if protocol else port == _GRPC_PORT or not has_scheme
+    return Target(url.hostname, port, grpc)

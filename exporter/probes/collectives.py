@@ -1,0 +1,125 @@
+"""Seeing every collective, send and recv, whoever issues it."""
+
+import sys
+from collections.abc import Callable, Sequence
+from threading import get_ident
+from typing import Any
+
+from exporter import board
+from exporter.probes import torch_api
+from exporter.probes.completion import Completions, DeviceQueue
+from exporter.probes.recorder import Call, Group, Recorder
+from exporter.probes.sheet import describe
+
+# Which tensors have a total size that all members must agree on.
+_SIZED_BY_OUTPUT = (board.ALL_GATHER, board.SCATTER, board.RECV)
+_UNSIZED = (board.ALL_TO_ALL,)
+
+
+class Tap:
+    """Joins one process group's operations to its place on the board."""
+
+    def __init__(
+        self, group: Group, process_group: Any, recorder: Recorder, completions: Completions
+    ) -> None:
+        self.group, self._recorder, self._completions = group, recorder, completions
+        self.cpu_is_host, device_backend = torch_api.backends(process_group)
+        self.queue: DeviceQueue | None = None
+        if device_backend is not None:
+            self.queue = DeviceQueue(device_backend, torch_api.status_key(device_backend))
+            completions.queues[group] = self.queue
+        # By thread: the call between its two hooks, whether it is on the host, and if it blocks.
+        self._open: dict[int, tuple[Call, bool, bool]] = {}
+
+    def begin(
+        self, op: int, tensors: Sequence[Any], root: int, is_async: bool, on_cpu: bool
+    ) -> None:
+        """`on_cpu` counts only where there are no tensors."""
+        thread = get_ident()
+        if thread in self._open:
+            self._recorder.retract(self._open.pop(thread)[0])
+        dtype, size = None, -1
+        if tensors:
+            first = tensors[0]
+            if first.is_meta:  # a compiler is tracing, and nothing is sent
+                return
+            dtype = first.dtype
+            if op not in _UNSIZED:
+                size = first.numel() if len(tensors) == 1 else sum(t.numel() for t in tensors)
+        on_host = True
+        if self.queue is not None:
+            on_cpu = tensors[0].is_cpu if tensors else on_cpu
+            on_host = on_cpu and self.cpu_is_host
+            if not on_cpu and torch_api.is_capturing():  # it runs at replay, where no hook fires
+                return
+        blocking = on_host and not is_async
+        call = self._recorder.issue(self.group, op, dtype, size, root, blocking)
+        self._open[thread] = (call, on_host, blocking)
+
+    def end(self, work: Any) -> None:
+        opened = self._open.pop(get_ident(), None)
+        if opened is None:
+            return
+        call, on_host, blocking = opened
+        if not on_host and self.queue is not None:
+            self._completions.on_device(self.queue, [call], work)
+        elif work is None:
+            self._recorder.complete(call)
+        elif blocking:
+            self._completions.works[work] = call
+        else:
+            self._completions.on_host(call, work)
+
+    def raised(self, error: BaseException) -> None:
+        if opened := self._open.pop(get_ident(), None):
+            if opened[0][2] == board.MONITORED_BARRIER:  # it waits inside the call
+                self._recorder.fail(opened[0], describe(error), in_call=True)
+            else:
+                self._recorder.retract(opened[0])
+
+    def sweep(self) -> None:
+        """No hook fires when a backend refuses a call, so look for threads that have left one."""
+        for thread, opened in list(self._open.items()):
+            left = thread == get_ident() or not _is_in_torch(thread)
+            if left and self._open.get(thread) is opened:
+                del self._open[thread]
+                self._recorder.retract(opened[0])
+
+    def hooks(self) -> tuple[Callable[[Any], None], Callable[[Any], None]]:
+        """For torch's pre and post hooks."""
+        begin, end, fault = self.begin, self.end, self._recorder.sheet.fault
+        op_of = torch_api.hook_op_reader()
+
+        def before(args: Any) -> None:
+            try:
+                op = op_of(args)
+                if op is None:
+                    return
+                tensors = args.output_tensors if op in _SIZED_BY_OUTPUT else args.input_tensors
+                if op == board.ALL_REDUCE:  # the commonest, and it has no root to read
+                    begin(op, tensors, -1, args.async_op, True)
+                else:
+                    on_cpu = bool(tensors) or torch_api.barrier_is_on_cpu(args)
+                    begin(op, tensors, args.root, args.async_op or op <= board.RECV, on_cpu)
+            except Exception as error:
+                fault("collectives", error)
+
+        def after(args: Any) -> None:
+            try:
+                end(args.work)
+            except Exception as error:
+                fault("collectives", error)
+
+        return before, after
+
+
+def _is_in_torch(thread: int) -> bool:
+    """False only if the thread has surely left the call that it was in."""
+    frame = sys._current_frames().get(thread)
+    if frame is None:  # a native thread, or one that has ended
+        return True
+    while frame is not None:
+        if torch_api.is_torch_file(frame.f_code.co_filename):
+            return True
+        frame = frame.f_back
+    return False

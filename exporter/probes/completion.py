@@ -1,0 +1,246 @@
+"""Learning that an operation has ended.
+
+We poll, and never register a callback: that would make one of torch's threads wait for the GIL,
+and deadlock any code that waits for the operation while it holds the GIL.
+"""
+
+import contextlib
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from exporter import board
+from exporter.probes import torch_api
+from exporter.probes.recorder import Call, Group, Recorder
+from exporter.probes.sheet import describe
+
+_FASTEST_POLL, _DEVICE_POLL = 0.002, 0.1
+_POLL_SHARE = 0.1  # of the operation's age, which bounds the error of its latency
+
+
+@dataclass(slots=True)
+class _Queued:
+    calls: list[Call]  # several for a coalesced batch
+    result: Any  # a future that holds no tensor; None if the backend returned no Work
+    seq: int  # the backend's own number for it
+
+
+@dataclass
+class DeviceQueue:
+    """What one group has queued on a device, in order."""
+
+    backend: Any
+    status_key: str | None  # set for classic NCCL, whose watchdog publishes a status
+    items: deque[_Queued] = field(default_factory=deque)
+    batch: list[Call] | None = None  # while calls are being coalesced
+    mixed: bool = False  # it has had a send or recv, whose numbers spoil the status
+
+
+class Completions:
+    def __init__(self, recorder: Recorder, wake: Callable[[], None]) -> None:
+        self._recorder, self._cells, self._wake = recorder, recorder.cells, wake
+        self.works: dict[Any, Call] = {}  # of host backends, until they end or are awaited
+        self._results: dict[Call, Any] = {}  # better evidence than the Work, where there is some
+        self._unheard: list[Call] = []
+        self.queues: dict[Group, DeviceQueue] = {}
+        self._polling = threading.Lock()
+        self._closed = False
+
+    def on_host(self, call: Call, work: Any) -> None:
+        """An asynchronous call to a backend, such as Gloo, whose Work ends when the call does."""
+        op = call[2]
+        if op == board.REDUCE_SCATTER and (result := torch_api.result_future(work)):
+            self._results[call] = result
+        untold = op <= board.RECV or (op == board.REDUCE_SCATTER and call not in self._results)
+        self._cells[call[0]] = board.UNTOLD if untold else board.IN_FLIGHT
+        self.works[work] = call
+        self._wake()
+
+    def on_device(self, queue: DeviceQueue, calls: list[Call], work: Any) -> None:
+        """A call to a backend, such as NCCL, that returns once the work is queued."""
+        for call in calls:
+            self._cells[call[0]] = board.QUEUED
+            queue.mixed |= call[2] <= board.RECV
+        if queue.batch is not None:
+            queue.batch += calls
+            return
+        result = None if work is None else torch_api.result_future(work)
+        if result is None and queue.status_key is None:
+            self._give_up(calls)
+            return
+        seq = torch_api.sequence_number(queue.backend) if queue.status_key else 0
+        queue.items.append(_Queued(calls, result, seq))
+
+    def wrap_wait(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        take, cells, complete = self.works.pop, self._cells, self._recorder.complete
+        awaited = board.AWAITED
+
+        # pybind11 tells this from a Python override by its name and its first argument.
+        def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+            call = take(self, None)
+            if call is None:
+                return original(self, *args, **kwargs)
+            state, cells[call[0]] = cells[call[0]], awaited
+            try:
+                ended = original(self, *args, **kwargs)
+            except BaseException as error:
+                interrupted(self, call, state, error, bool(args or kwargs))
+                raise
+            try:
+                complete(call)
+            except Exception as error:
+                fault("collectives", error)
+            return ended
+
+        interrupted, fault = self._wait_raised, self._recorder.sheet.fault
+        return wait
+
+    def poll(self, *, status: bool = True) -> float:
+        """Record what has ended, and return the seconds until it is worth looking again."""
+        if not self._polling.acquire(blocking=False):
+            return _FASTEST_POLL
+        try:
+            if self._closed:
+                return float("inf")
+            return min(self._poll_hosts(), self._poll_devices(status))
+        finally:
+            self._polling.release()
+
+    def on_step(self) -> None:
+        while self._unheard:
+            self._recorder.complete(self._unheard.pop())
+        if self.works or self.queues:
+            self.poll(status=False)
+
+    def forget(self, group: Group) -> None:
+        """The group is being destroyed, so nothing of it is pending any more."""
+        self.poll()
+        self.queues.pop(group, None)
+        for work, call in list(self.works.items()):
+            if call[1] is group:
+                self.works.pop(work, None)
+
+    def close(self) -> None:
+        """A daemon thread that is inside torch while Python shuts down aborts the process."""
+        self.poll()
+        self._closed = True
+        if self._polling.acquire(timeout=0.2):
+            self._polling.release()
+
+    def _wait_raised(
+        self, work: Any, call: Call, state: int, error: BaseException, timed: bool
+    ) -> None:
+        with self._recorder.sheet.guard("collectives"):
+            still_running = timed and call[2] > board.RECV and not work.is_completed()
+            if still_running or not isinstance(error, Exception):
+                self._cells[call[0]] = state
+                self.works[work] = call
+            else:
+                self._recorder.fail(call, describe(error), in_call=True)
+
+    def _poll_hosts(self) -> float:
+        youngest = None
+        pending = list(self.works.items())
+        while pending:
+            work, call = pending.pop()
+            result = self._results.get(call)
+            if self._cells[call[0]] == board.UNTOLD:
+                # If the job has dropped its Work, nobody will ever tell us.
+                if sys.getrefcount(work) <= _OUR_REFERENCES and self._take(work):
+                    self._dropped(call)
+            elif not (result.done() if result else work.is_completed()):
+                youngest = max(youngest or 0.0, call[3])
+            elif self._take(work):
+                self._end([call], torch_api.failure(result or work))
+        if self._results:
+            waiting = set(self.works.values())
+            for call in [call for call in list(self._results) if call not in waiting]:
+                del self._results[call]
+        for call in [c for c in self._unheard if self._overtaken(c)]:
+            with contextlib.suppress(ValueError):
+                self._unheard.remove(call)
+                self._recorder.complete(call)
+        if youngest is None:
+            return float("inf")
+        return max(_FASTEST_POLL, _POLL_SHARE * (time.monotonic() - youngest))
+
+    def _take(self, work: Any) -> bool:
+        """False if a thread has begun to wait for it meanwhile, and so will record its end."""
+        return self.works.pop(work, None) is not None
+
+    def _dropped(self, call: Call) -> None:
+        if call[2] <= board.RECV:
+            self._recorder.complete(call)
+        else:  # C++ may be about to wait for it, as it does for functional collectives
+            self._unheard.append(call)
+
+    def _overtaken(self, call: Call) -> bool:
+        """Whether its group has issued another collective since."""
+        seq = self._cells[call[0] + board.Record._fields.index("seq")]
+        return not call[1].base or self._cells[call[1].base + board.POSITION] > seq
+
+    def _poll_devices(self, with_status: bool) -> float:
+        busy = [queue for queue in list(self.queues.values()) if queue.items]
+        classic = with_status and any(queue.status_key for queue in busy)
+        # Count first: the status says nothing of what is queued after it was read.
+        lengths = [len(queue.items) for queue in busy]
+        statuses = torch_api.classic_nccl_status() if classic else {}
+        for queue, length in zip(busy, lengths, strict=True):
+            status = statuses.get(queue.status_key or "")
+            self._poll_queue(queue, [queue.items.popleft() for _ in range(length)], status)
+            if classic and queue.status_key and status is None:
+                queue.status_key = None  # the flight recorder is off
+        return _DEVICE_POLL if self.queues else float("inf")
+
+    def _poll_queue(
+        self, queue: DeviceQueue, items: list[_Queued], status: torch_api.Status | None
+    ) -> None:
+        later_ended = status is not None and status.completed == status.enqueued
+        ended, head = [], None
+        for item in reversed(items):
+            if item.result is not None:
+                done = item.result.done()
+            else:  # it ran on the caller's stream, and so before all that was queued after it
+                numbered = status is not None and not queue.mixed and status.completed >= item.seq
+                done = later_ended or numbered
+            if done:
+                later_ended = True
+                ended.append(item)
+            elif item.result is None and queue.status_key is None:
+                self._give_up(item.calls)
+            else:
+                queue.items.appendleft(head := item)
+        for item in reversed(ended):
+            self._end(item.calls, "" if item.result is None else torch_api.failure(item.result))
+        # Starts are seen only with timing on; without it the number stays at -1.
+        if head and status and status.started > 0 and not queue.mixed:
+            state = board.NOT_STARTED if status.started < head.seq else board.QUEUED
+            for call in head.calls:
+                self._cells[call[0]] = state
+
+    def _end(self, calls: list[Call], failure: str) -> None:
+        for call in calls:
+            if failure:
+                self._recorder.fail(call, failure)
+            else:
+                self._recorder.complete(call)
+
+    def _give_up(self, calls: list[Call]) -> None:
+        self._recorder.sheet.fault(
+            "the end of collectives on the device",
+            "the backend does not report it (for NCCL, set TORCH_NCCL_TRACE_BUFFER_SIZE=2000)",
+        )
+        self._end(calls, "")
+
+
+def _count_our_references() -> int:
+    works = {object(): None}
+    work = next(iter(works))
+    return sys.getrefcount(work)
+
+
+_OUR_REFERENCES = _count_our_references()

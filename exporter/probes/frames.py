@@ -1,0 +1,80 @@
+"""Stacks taken from inside the process. Only files, lines and names leave a frame."""
+
+import os
+import sys
+import threading
+from types import CodeType, FrameType
+from typing import Any
+
+from exporter import board
+from exporter.board import Board
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_MAX_DEPTH = 200
+_MAX_CACHED = 1024
+_MAX_THREADS = 64
+THREAD_PREFIX = "hang-exporter"
+
+
+def walk(frame: FrameType | None) -> list[tuple[str, int, str]]:
+    frames: list[tuple[str, int, str]] = []
+    while frame is not None and len(frames) < _MAX_DEPTH:
+        code = frame.f_code
+        if not code.co_filename.startswith(_PACKAGE):
+            name = getattr(code, "co_qualname", code.co_name)
+            frames.append((code.co_filename, frame.f_lineno or 0, name))
+        frame = frame.f_back
+    return frames
+
+
+def all_threads(training_thread: int) -> list[dict[str, Any]]:
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    frames = sys._current_frames()
+    idents = sorted(frames, key=lambda ident: ident != training_thread)[:_MAX_THREADS]
+    try:
+        return [
+            {"ident": ident, "name": names.get(ident, ""), "frames": walk(frames[ident])}
+            for ident in idents
+            if not names.get(ident, "").startswith(THREAD_PREFIX)
+        ]
+    finally:
+        frames.clear()  # it holds this frame, and a cycle would keep everyone's tensors alive
+
+
+class CallStacks:
+    """Writes each distinct call-time stack to the board once."""
+
+    def __init__(self, shared: Board) -> None:
+        self._board = shared
+        # The code objects are kept so that their ids, which are cheaper to hash, stay theirs.
+        self._known: dict[tuple[int, ...], tuple[int, list[CodeType]]] = {}
+
+    def capture(self) -> int:
+        starts = [sys._getframe(2)]
+        training = self._board.cells[board.TRAINING_THREAD]
+        if threading.get_ident() != training and _is_native_thread():
+            # Autograd's device threads issue collectives on behalf of a backward() call.
+            starts += filter(None, [sys._current_frames().get(training)])
+        positions, codes = [], []
+        frame: FrameType | None
+        for frame in starts:
+            while frame is not None:
+                code = frame.f_code
+                codes.append(code)
+                positions.append(id(code) + (frame.f_lasti << 48))
+                frame = frame.f_back
+        key = tuple(positions[:_MAX_DEPTH])
+        known = self._known.get(key)
+        if known and self._board.cells[board.HEAP_END] - known[0] < board.HEAP.size // 2:
+            return known[0]
+        if len(self._known) >= _MAX_CACHED:
+            self._known.clear()
+        reference = self._board.store([entry for start in starts for entry in walk(start)])
+        self._known[key] = (reference, codes)
+        return reference
+
+
+def _is_native_thread() -> bool:
+    # current_thread() would register a dummy thread for good.
+    thread = getattr(threading, "_active", {}).get(threading.get_ident())
+    return thread is None or type(thread).__name__ == "_DummyThread"

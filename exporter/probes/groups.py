@@ -1,0 +1,188 @@
+"""Following process groups from the start of their set-up to their end."""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+from exporter import board, identity
+from exporter.identity import Rendezvous
+from exporter.probes import torch_api
+from exporter.probes.collectives import Tap
+from exporter.probes.completion import Completions
+from exporter.probes.recorder import Call, Group, Recorder
+from exporter.ranges import format_ranks
+
+_FEATURE = "process groups"
+_DEFAULT = "default_pg"
+_MAX_MEMBERS_IN_NAME = 40
+_DEFAULT_TIMEOUT = 1800.0
+
+
+class Groups:
+    def __init__(
+        self,
+        recorder: Recorder,
+        completions: Completions,
+        join_world: Callable[[int, int, Rendezvous | None], bool],
+        leave_world: Callable[[], None],
+    ) -> None:
+        self._recorder, self._completions, self._sheet = recorder, completions, recorder.sheet
+        self._join_world, self._leave_world = join_world, leave_world
+        self.taps: dict[str, Tap] = {}  # by torch's name for the group
+        self._facts: dict[Group, dict[str, Any]] = {}
+        self._free_slots = list(reversed(range(board.MAX_GROUPS)))
+        self._made: Counter[str] = Counter()
+        self._count = self._torch_count = 0
+        self._meeting: Call | None = None  # init_process_group, between its two halves
+        self._is_rank = False
+
+    def adopt(self) -> None:
+        """Take up groups that were made before we were installed, or in a way we do not see."""
+        if torch_api.group_count() == self._torch_count:
+            return
+        self._torch_count = torch_api.group_count()
+        for known in torch_api.existing_groups():
+            if known.is_default and not self._is_rank:
+                rank = known.process_group.rank()
+                self._is_rank = self._join_world(rank, len(known.members), known.rendezvous)
+            if self._is_rank and known.name not in self.taps:
+                kind = _DEFAULT if known.is_default else known.kind
+                if group := self._add(kind, known.members, known.timeout):
+                    self._attach(group, known.process_group)
+
+    @contextlib.contextmanager
+    def meeting(self, url: str, rank: int, size: int, timeout: timedelta | None) -> Iterator[None]:
+        """The first half of init_process_group, in which the ranks find their store."""
+        with self._sheet.guard(_FEATURE):
+            announced = identity.rank_and_size(os.environ, url) or (-1, -1)
+            rank, size = rank if rank >= 0 else announced[0], size if size > 0 else announced[1]
+            if 0 <= rank < size:
+                self._meeting = self._begin_world(rank, size, timeout, url)
+        try:
+            yield
+        except BaseException:
+            call, self._meeting = self._meeting, None
+            self._failed(call)
+            raise
+
+    @contextlib.contextmanager
+    def setting_up(self, plan: torch_api.GroupPlan) -> Iterator[list[Any]]:
+        """The caller puts the new process group into the list."""
+        call, made = None, list[Any]()
+        with self._sheet.guard(_FEATURE):
+            call = self._begin_set_up(plan)
+        try:
+            yield made
+        except BaseException:
+            self._failed(call)
+            raise
+        if call:
+            with self._sheet.guard(_FEATURE):
+                self._recorder.complete(call)
+                if made:
+                    self._attach(call[1], made[0])
+                else:
+                    self._remove(call[1])
+
+    def destroyed(self, name: str | None) -> None:
+        """None: all of them."""
+        with self._sheet.guard(_FEATURE):
+            for each in list(self.taps) if name is None else [name]:
+                if tap := self.taps.pop(each, None):
+                    self._remove(tap.group)
+            self._torch_count = -1
+            if name is None:
+                self._is_rank = False
+                self._leave_world()
+
+    def on_step(self) -> None:
+        self.adopt()
+        self.sweep()
+
+    def sweep(self) -> None:
+        for tap in list(self.taps.values()):
+            tap.sweep()
+
+    def detach(self) -> None:
+        for known in torch_api.existing_groups():
+            if known.name in self.taps:
+                torch_api.remove_hooks(known.process_group)
+        self.taps.clear()
+
+    def _begin_set_up(self, plan: torch_api.GroupPlan) -> Call | None:
+        if not torch_api.group_count():
+            call, self._meeting = self._meeting, None
+            if call is None and plan.rank is not None and 0 <= plan.rank < plan.size:
+                call = self._begin_world(plan.rank, plan.size, plan.timeout, plan.store_url)
+            return call
+        self.adopt()
+        if not self._is_rank or torch_api.own_rank() not in plan.members:
+            return None
+        group = self._add(plan.kind, plan.members, plan.timeout)
+        return self._recorder.issue(group, board.NEW_GROUP, None, -1, -1, False) if group else None
+
+    def _begin_world(
+        self, rank: int, size: int, timeout: timedelta | None, url: str
+    ) -> Call | None:
+        self._is_rank = self._join_world(rank, size, Rendezvous.find(os.environ, url))
+        group = self._add(_DEFAULT, range(size), timeout) if self._is_rank else None
+        return self._recorder.issue(group, board.INIT, None, -1, -1, False) if group else None
+
+    def _failed(self, call: Call | None) -> None:
+        if call:
+            with self._sheet.guard(_FEATURE):
+                self._recorder.retract(call)
+                self._made[call[1].name.partition("#")[0]] -= 1  # a retry is the same group
+                self._remove(call[1])
+
+    def _add(self, kind: str, members: Sequence[int], timeout: timedelta | None) -> Group | None:
+        """Every member gives a group the same name, and can do so before torch has made it."""
+        text = format_ranks(members, compact=True)
+        name = _DEFAULT
+        if kind != _DEFAULT:
+            short = text if len(text) <= _MAX_MEMBERS_IN_NAME else f"~{identity.digest(text)}"
+            name = f"{'group' if kind in ('', 'undefined') else kind[:60]}[{short}]"
+        self._made[name] += 1
+        if self._made[name] > 1:
+            name += f"#{self._made[name]}"
+        if not self._free_slots:
+            self._sheet.fault("further groups", f"a rank is in more than {board.MAX_GROUPS}")
+            return None
+        self._count += 1
+        group = Group(self._count, self._free_slots.pop(), name, members)
+        start, size = 8 * group.base, 8 * board.GROUP_CELLS
+        if any(self._sheet.cells[group.base : group.base + board.GROUP_HISTOGRAMS]):
+            self._sheet.board.memory[start : start + size] = bytes(size)
+        seconds = timeout.total_seconds() if timeout else _DEFAULT_TIMEOUT
+        self._facts[group] = {
+            "number": group.number, "slot": group.slot, "name": name, "members": text,
+            "timeout": seconds,
+        }  # fmt: skip
+        self._publish()
+        return group
+
+    def _attach(self, group: Group, process_group: Any) -> None:
+        tap = Tap(group, process_group, self._recorder, self._completions)
+        self.taps[torch_api.group_name(process_group)] = tap
+        if torch_api.has_hooks():
+            torch_api.add_hooks(process_group, *tap.hooks())
+
+    def _remove(self, group: Group) -> None:
+        self._completions.forget(group)
+        cells = self._sheet.cells
+        number = board.Record._fields.index("group")
+        numbers = cells[board.RING + number : board.RING_END : board.RECORD_CELLS].tolist()
+        for index, owner in enumerate(numbers):
+            at = board.RING + index * board.RECORD_CELLS
+            if owner == group.number and cells[at] >= board.IN_FLIGHT:
+                cells[at] = 0
+        group.base = 0  # a Work that outlives it must not count for the slot's next group
+        del self._facts[group]
+        self._free_slots.append(group.slot)
+        self._publish()
+
+    def _publish(self) -> None:
+        self._sheet.publish(groups=list(self._facts.values()))

@@ -1,0 +1,55 @@
+"""Running something once the job has imported a module. It imports nothing else of ours."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class AfterImport:
+    """A finder that lets the others find the module, and follows its loading."""
+
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name, self._action = name, action
+        self._searching = False
+        if name in sys.modules:
+            action()
+        else:
+            sys.meta_path.insert(0, self)
+
+    def cancel(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec and spec.loader:
+            spec.loader = _Loader(spec, self._loaded)  # type: ignore[assignment]
+        return spec
+
+    def _loaded(self) -> None:
+        if self in sys.meta_path:
+            self.cancel()
+            self._action()
+
+
+class _Loader:
+    def __init__(self, spec: ModuleSpec, loaded: Callable[[], None]) -> None:
+        self._spec, self._loaded = spec, loaded
+        self._loader: Any = spec.loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        self._spec.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        self._loaded()

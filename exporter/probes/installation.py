@@ -1,0 +1,107 @@
+"""Patching torch for a probe, and keeping that right across fork and exit."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from exporter.probes import torch_api
+from exporter.probes.imports import AfterImport
+from exporter.probes.link import HostWatcher, allow_tracing
+from exporter.probes.probe import Probe
+from exporter.settings import Settings
+
+
+class Installation:
+    def __init__(self, settings: Settings, host: HostWatcher) -> None:
+        self._host = host
+        self.probe = Probe(settings, host)
+        self._patches = torch_api.Patches()
+        self._kernels = torch_api.Patches()  # a forked child must not touch the dispatcher's lock
+        self._closed = False
+        atexit.register(self._at_exit)
+        os.register_at_fork(after_in_child=self._after_fork)
+        self._import = AfterImport("torch", self._start)
+
+    def close(self) -> None:
+        self._closed = True
+        atexit.unregister(self._at_exit)
+        self._import.cancel()
+        self.probe.close()
+        self._kernels.undo()
+        self._patches.undo()
+
+    def _start(self) -> None:
+        guard = self.probe.sheet.guard
+        with guard("compiled code"):
+            torch_api.hide_from_compiler("exporter")
+        self._patch()
+        if self.probe.has_groups:
+            with guard("collectives"):
+                torch_api.intercept_operators(
+                    self._kernels,
+                    lambda name: self.probe.groups.taps.get(name),
+                    lambda feature, error: self.probe.sheet.fault(feature, error),
+                )
+        with guard("this rank"):
+            self.probe.start()
+
+    def _patch(self) -> None:
+        """Each feature fails alone."""
+        probe, patches = self.probe, self._patches
+        guard, steps = probe.sheet.guard, probe.steps
+
+        def guarded(action: Callable[..., None]) -> Callable[..., None]:
+            def call(*args: Any) -> None:
+                try:
+                    action(*args)
+                except Exception as error:
+                    probe.sheet.fault("steps", error)
+
+            return call
+
+        with guard("steps"):
+            after = guarded(steps.after_optimizer)
+            torch_api.watch_optimizers(patches, steps.before_optimizer, after)
+        with guard("steps that a scaler skips"):
+            torch_api.watch_scalers(patches, probe.sheet.progress)
+        with guard("CUDA graphs"):
+            torch_api.watch_graphs(patches, probe.device_times.before_capture, probe.sheet.progress)
+        with guard("ranks of mp.spawn before they join"):
+            # A forked child enters through its parent's wrapper, with a probe of its own.
+            torch_api.watch_spawn(patches, guarded(lambda index: self.probe.spawned(index)))
+        if not sys.modules["torch"].distributed.is_available():
+            return
+        with guard("process groups"):
+            torch_api.watch_groups(patches, probe.groups)
+            probe.has_groups = True
+        with guard("waits for collectives"):
+            torch_api.watch_waits(patches, probe.completions.wrap_wait)
+        with guard("coalesced collectives"):
+            torch_api.watch_coalescing(patches, probe.coalescing_started, probe.coalescing_ended)
+
+    def _at_exit(self) -> None:
+        self.probe.at_exit()
+
+    def _after_fork(self) -> None:
+        """The child must not write on its parent's board, and may become a rank itself."""
+        if self._closed:
+            return
+        parent = self.probe
+        parent.abandon()
+        allow_tracing(parent.link.watcher if parent.link else 0)
+        # Freeing the parent's Works here could wait for threads that the child does not have.
+        _inherited.append(parent)
+        try:
+            self.probe = Probe(parent.settings, self._host, forked=True)
+        except OSError:
+            self._closed = True
+            atexit.unregister(self._at_exit)
+        self.probe.sheet.facts["faults"] = dict(parent.sheet.facts["faults"])  # warned of already
+        self._patches.undo()
+        if "torch" in sys.modules and not self._closed:
+            self._patch()
+
+
+_inherited: list[Probe] = []

@@ -1,0 +1,184 @@
+"""The probes of one process, and the decision whether that process is a rank."""
+
+import contextlib
+import multiprocessing
+import multiprocessing.util
+import os
+import sys
+import sysconfig
+from typing import Any
+
+from exporter import board, identity
+from exporter.identity import INSIDE_RANK, Rendezvous
+from exporter.probes import torch_api
+from exporter.probes.completion import Completions
+from exporter.probes.device_time import DeviceTimes
+from exporter.probes.groups import Groups
+from exporter.probes.link import HostWatcher, Link
+from exporter.probes.recorder import Recorder
+from exporter.probes.service import Service
+from exporter.probes.sheet import Sheet
+from exporter.probes.steps import Steps
+from exporter.settings import Settings
+
+
+class Probe:
+    """A process is a rank once it joins a world or makes a step.
+
+    Before that it is only a candidate, if its launcher has given it a rank's number, so that a
+    rank that never gets as far as init_process_group can still be named.
+    """
+
+    def __init__(self, settings: Settings, host: HostWatcher, *, forked: bool = False) -> None:
+        self.settings, self._host = settings, host
+        self.sheet = Sheet()
+        self.link: Link | None = None
+        self._service = Service(self.sheet, lambda: self.completions.poll(), self._tick)
+        recorder = Recorder(self.sheet)
+        self.completions = Completions(recorder, self._service.wake)
+        self.groups = Groups(recorder, self.completions, self._join_world, self._leave_world)
+        self.device_times = DeviceTimes(recorder, self.groups)
+        self.steps = Steps(self.sheet, self._on_step)
+        self.has_groups = False  # whether torch lets us follow them
+        self._forked, self._confirmed = forked, False
+        self._spawn_index: int | None = None
+        self._first_error = getattr(sys, "last_value", None)
+        self._exit_noted = False
+
+    def configure(self, settings: Settings) -> None:
+        self.settings = settings
+        self.sheet.publish(settings=settings._asdict())
+
+    def start(self) -> None:
+        """Torch has been imported and patched."""
+        if self.has_groups:
+            with self.sheet.guard("process groups"):
+                self.groups.adopt()
+        if (index := torch_api.spawn_index()) is not None:
+            self.spawned(index)
+        elif (announced := self._announced()) and not identity.is_launcher():
+            self._enrol(*announced, Rendezvous.find(os.environ), confirmed=False)
+
+    def spawned(self, index: int) -> None:
+        self._spawn_index = index
+        if INSIDE_RANK not in os.environ:
+            self._enrol(index, 0, Rendezvous.find(os.environ), confirmed=False)
+        if self.link:
+            self.sheet.publish(supervised=True)
+
+    def coalescing_started(self, name: str) -> None:
+        if (tap := self.groups.taps.get(name)) and tap.queue:
+            tap.queue.batch = tap.queue.batch or []
+
+    def coalescing_ended(self, name: str, work: Any) -> None:
+        with self.sheet.guard("collectives"):
+            if (tap := self.groups.taps.get(name)) and tap.queue:
+                calls, tap.queue.batch = tap.queue.batch, None
+                if calls:
+                    self.completions.on_device(tap.queue, calls, work)
+
+    def at_exit(self) -> None:
+        """Exit handlers that run after this one are still watched."""
+        if self._exit_noted:
+            return
+        self._exit_noted = True
+        with self.sheet.guard("the exit"):
+            error = getattr(sys, "last_value", None)
+            error = sys.exc_info()[1] if error is self._first_error else error
+            how = board.EXIT_CLEAN
+            if isinstance(error, KeyboardInterrupt):
+                how = board.EXIT_INTERRUPTED
+            elif isinstance(error, Exception):
+                how = board.EXIT_CRASH
+            self.device_times.close()
+            self.completions.close()
+            self.sheet.cells[board.EXIT] = how
+
+    def close(self) -> None:
+        self._service.stop()
+        with contextlib.suppress(Exception):
+            self.groups.detach()
+        self.sheet.cells[board.EXIT] = board.EXIT_UNINSTALLED
+        self._leave_world()
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Also in a forked child, where these descriptors would hide its parent's end."""
+        if self.link:
+            self.link.close()
+        self.sheet.abandon()
+
+    def _announced(self) -> tuple[int, int] | None:
+        is_helper = self._forked or INSIDE_RANK in os.environ or multiprocessing.parent_process()
+        return None if is_helper else identity.rank_and_size(os.environ)
+
+    def _join_world(self, rank: int, size: int, rendezvous: Rendezvous | None) -> bool:
+        owner, _, owners_rank = os.environ.get(INSIDE_RANK, "").partition(":")
+        if owner != str(os.getpid()) and owners_rank == str(rank):
+            return False  # a rank's helper with a group of its own, such as a checkpoint writer
+        os.environ[INSIDE_RANK] = f"{os.getpid()}:{rank}"
+        self._enrol(rank, size, rendezvous, confirmed=True)
+        with self.sheet.guard("torch's wait counters"):
+            descriptor, handlers = torch_api.open_control_socket(os.getpid())
+            self.sheet.publish(control=descriptor, handlers=handlers)
+        return True
+
+    def _leave_world(self) -> None:
+        if os.environ.get(INSIDE_RANK, "").startswith(f"{os.getpid()}:"):
+            del os.environ[INSIDE_RANK]
+
+    def _on_step(self) -> None:
+        if self.has_groups:
+            self.groups.on_step()
+            self.completions.on_step()
+        if self._confirmed or INSIDE_RANK in os.environ or torch_api.is_loader_worker():
+            return
+        if announced := self._announced():
+            os.environ[INSIDE_RANK] = f"{os.getpid()}:{announced[0]}"
+            self._enrol(*announced, Rendezvous.find(os.environ), confirmed=True)
+        else:
+            self._enrol(0, 1, None, confirmed=True)
+
+    def _enrol(self, rank: int, size: int, rendezvous: Rendezvous | None, confirmed: bool) -> None:
+        if self._confirmed and not confirmed:
+            return
+        self._confirmed = confirmed
+        environ, parent = os.environ, multiprocessing.parent_process()
+        spawner = parent.pid if parent else None
+        origin = spawner or os.getpid()
+        torch_file = getattr(sys.modules.get("torch"), "__file__", None)
+        self.sheet.publish(
+            rank=rank,
+            world_size=size,
+            confirmed=confirmed,
+            spawn_index=self._spawn_index,
+            run=self.settings.run or identity.run_name(environ, rendezvous, origin),
+            world=rendezvous.port if rendezvous else f"pid{os.getpid()}" if size == 1 else "0",
+            attempt=identity.attempt(environ),
+            scheduler=identity.scheduler(environ),
+            supervised="TORCHELASTIC_RUN_ID" in environ or self._spawn_index is not None,
+            launcher=os.getppid() if identity.may_restart(environ) else 0,
+            interactive=hasattr(sys, "ps1") or bool(sys.flags.interactive or sys.flags.inspect),
+            torch=os.path.dirname(torch_file) if torch_file else "",
+            stdlib=sysconfig.get_path("stdlib"),
+            settings=self.settings._asdict(),
+        )
+        if self.link is None:
+            key = identity.watcher_key(environ, self.settings.run, rendezvous, spawner)
+            self.sheet.publish(key=key)
+            self.link = Link(self.sheet, key, self.settings, self._host)
+            if parent:  # multiprocessing ends a child without running atexit
+                multiprocessing.util.Finalize(None, self.at_exit, exitpriority=-100)
+            with self.sheet.guard("anything, for lack of a watcher"):
+                self.link.open()
+            self._service.start()
+
+    def _tick(self) -> None:
+        if self.link:
+            with self.sheet.guard("anything, for lack of a watcher"):
+                self.link.check()
+        if self.has_groups and not self._exit_noted:
+            with self.sheet.guard("collectives"):
+                self.groups.sweep()
+            with self.sheet.guard("times on the device"):
+                self.device_times.sample()

@@ -1,0 +1,134 @@
+"""The hot path: writes each operation's issue and end to the board."""
+
+import sys
+from bisect import bisect_left
+from collections.abc import Sequence
+from threading import get_ident
+from time import monotonic
+from typing import Any
+
+from exporter import board
+from exporter.board import (
+    AWAITED,
+    BUCKETS,
+    COMPLETED,
+    DONE,
+    IN_FLIGHT,
+    ISSUED,
+    PROGRESS,
+    RECORD_CELLS,
+    RECV,
+    RING,
+    RING_END,
+    SUMS,
+)
+from exporter.probes.frames import CallStacks
+from exporter.probes.sheet import Sheet, describe
+
+# A blocking call that follows another this closely has no stack taken at issue. Should it get
+# stuck, its thread is still inside it, and the watcher takes the stack from there.
+_RAPID = 0.00025
+_pack_record = board.RECORD.pack_into
+
+
+class Group:
+    """A process group's place on the board."""
+
+    def __init__(self, number: int, slot: int, name: str, members: Sequence[int]) -> None:
+        self.number, self.slot, self.name, self.members = number, slot, name, members
+        self.base = board.GROUPS + slot * board.GROUP_CELLS
+        self.histograms = [0] * (2 * len(board.OPS))  # their cells, once used
+
+
+Call = tuple[int, Group, int, float]  # the record's cell, its group, its op, when it was issued
+
+
+class Recorder:
+    def __init__(self, sheet: Sheet) -> None:
+        self.sheet = sheet
+        self.cells, self.reals, self._memory = sheet.cells, sheet.reals, sheet.board.memory
+        self._stacks = CallStacks(sheet.board)
+        self._dtypes: dict[Any, int] = {None: 0}
+        self._cursor = RING
+        self._last_issue = 0.0
+
+    def issue(
+        self, group: Group, op: int, dtype: Any, size: int, root: int, blocking: bool
+    ) -> Call:
+        # No call or loop comes between reading and writing a cell, so the GIL makes that atomic.
+        now, cells, base = monotonic(), self.cells, group.base
+        if op >= board.INIT:
+            seq = 0
+        else:
+            cells[base + ISSUED] += 1
+            if op > RECV:
+                seq = cells[base] = cells[base] + 1
+            else:
+                seq = -1
+        at = self._cursor
+        self._cursor = at + RECORD_CELLS if at + RECORD_CELLS < RING_END else RING
+        if cells[at] >= IN_FLIGHT:
+            at = self._free_record()
+        stack = 0 if blocking and now - self._last_issue < _RAPID else self._stacks.capture()
+        self._last_issue = now
+        handled = sys.exc_info()[1]
+        exception = 0 if handled is None else self.sheet.board.store(describe(handled))
+        code = self._dtypes.get(dtype)
+        _pack_record(
+            self._memory, at * 8, AWAITED, 0, group.number, op, seq,
+            self._add_dtype(dtype) if code is None else code, size,
+            group.members[root] if 0 <= root < len(group.members) else -1,
+            stack, exception, get_ident(), now,
+        )  # fmt: skip
+        return at, group, op, now
+
+    def complete(self, call: Call) -> None:
+        at, group, op, issued_at = call
+        cells, seconds = self.cells, monotonic() - issued_at
+        cells[at] = DONE
+        cells[PROGRESS] += 1
+        if op < board.INIT and group.base:
+            cell = (group.histograms[op] or self.histogram(group, op)) + bisect_left(
+                BUCKETS, seconds
+            )
+            self.reals[cell + SUMS] += seconds
+            cells[cell] += 1
+            cells[group.base + COMPLETED] += 1
+
+    def fail(self, call: Call, reason: str, *, in_call: bool = False) -> None:
+        """`in_call`: this thread is still inside the call, so its stack can be taken now."""
+        at = call[0]
+        stack = at + board.Record._fields.index("stack")
+        if in_call and not self.cells[stack]:
+            self.cells[stack] = self._stacks.capture()
+        self.cells[at + 1] = self.sheet.board.store(reason)
+        self.cells[at] = board.FAILED
+        self.cells[board.FAILURES] += 1
+
+    def retract(self, call: Call) -> None:
+        """The backend refused the call, so it took no position in its group."""
+        at, group, op, _ = call
+        self.cells[at] = 0
+        if RECV < op < board.INIT and group.base:
+            self.cells[group.base + board.POSITION] -= 1
+
+    def histogram(self, group: Group, index: int) -> int:
+        """The cell of a group's histogram: latency at an op's number, device time after those."""
+        self.cells[group.base + board.USED_HISTOGRAMS] |= 1 << index
+        cell = group.base + board.GROUP_HISTOGRAMS + index * board.HISTOGRAM_CELLS
+        group.histograms[index] = cell
+        return cell
+
+    def _free_record(self) -> int:
+        for _ in range(64):
+            at = self._cursor
+            self._cursor = at + RECORD_CELLS if at + RECORD_CELLS < RING_END else RING
+            if self.cells[at] < IN_FLIGHT:
+                return at
+        return board.OVERFLOW_RECORD
+
+    def _add_dtype(self, dtype: Any) -> int:
+        code = self._dtypes.setdefault(dtype, len(self._dtypes))
+        names = [str(each or "").removeprefix("torch.") for each in list(self._dtypes)]
+        self.sheet.publish(dtypes=names)
+        return code

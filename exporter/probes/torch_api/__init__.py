@@ -1,0 +1,78 @@
+"""All that we use of torch's private API. Each feature is looked for, never assumed by version.
+
+Nothing here imports torch before the job has.
+"""
+
+from exporter.probes.torch_api.control import open_control_socket
+from exporter.probes.torch_api.operations import (
+    Status,
+    add_hooks,
+    barrier_is_on_cpu,
+    classic_nccl_status,
+    device_durations,
+    failure,
+    has_hooks,
+    hook_op_reader,
+    intercept_operators,
+    is_capturing,
+    remove_hooks,
+    result_future,
+    sequence_number,
+    status_key,
+    watch_coalescing,
+    watch_waits,
+)
+from exporter.probes.torch_api.patches import Patches, hide_from_compiler, is_torch_file
+from exporter.probes.torch_api.training import (
+    is_loader_worker,
+    spawn_index,
+    watch_graphs,
+    watch_optimizers,
+    watch_scalers,
+    watch_spawn,
+)
+from exporter.probes.torch_api.world import (
+    GroupPlan,
+    backends,
+    existing_groups,
+    group_count,
+    group_name,
+    own_rank,
+    watch_groups,
+)
+
+__all__ = [
+    "GroupPlan",
+    "Patches",
+    "Status",
+    "add_hooks",
+    "backends",
+    "barrier_is_on_cpu",
+    "classic_nccl_status",
+    "device_durations",
+    "existing_groups",
+    "failure",
+    "group_count",
+    "group_name",
+    "has_hooks",
+    "hide_from_compiler",
+    "hook_op_reader",
+    "intercept_operators",
+    "is_capturing",
+    "is_loader_worker",
+    "is_torch_file",
+    "open_control_socket",
+    "own_rank",
+    "remove_hooks",
+    "result_future",
+    "sequence_number",
+    "spawn_index",
+    "status_key",
+    "watch_coalescing",
+    "watch_graphs",
+    "watch_groups",
+    "watch_optimizers",
+    "watch_scalers",
+    "watch_spawn",
+    "watch_waits",
+]  # fmt: skip

@@ -1,0 +1,177 @@
+"""Process groups: those that exist, and the making and ending of others."""
+
+import contextlib
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from datetime import timedelta
+from typing import Any, NamedTuple, Protocol
+
+from exporter.identity import Rendezvous
+from exporter.probes.torch_api.patches import Function, Patches, c10d, torch
+
+_HOST_BACKENDS = ("gloo", "mpi")
+
+
+class KnownGroup(NamedTuple):
+    process_group: Any
+    name: str
+    kind: str
+    members: Sequence[int]
+    timeout: timedelta | None
+    is_default: bool
+    rendezvous: Rendezvous | None
+
+
+class GroupPlan(NamedTuple):
+    """A group that is about to be made."""
+
+    kind: str
+    members: Sequence[int]
+    timeout: timedelta | None
+    rank: int | None = None  # these three describe a default group
+    size: int = 0
+    store_url: str = ""
+
+
+class Listener(Protocol):
+    def meeting(
+        self, url: str, rank: int, size: int, timeout: timedelta | None
+    ) -> AbstractContextManager[None]: ...
+    def setting_up(self, plan: GroupPlan) -> AbstractContextManager[list[Any]]: ...
+    def destroyed(self, name: str | None) -> None: ...
+
+
+def group_count() -> int:
+    return len(c10d()._world.pg_map)
+
+
+def own_rank() -> int:
+    return int(c10d().get_rank())
+
+
+def group_name(process_group: Any) -> str:
+    return str(c10d()._world.pg_names[process_group])
+
+
+def existing_groups() -> Iterator[KnownGroup]:
+    world = c10d()._world
+    for group in list(world.pg_map):
+        is_default = group is world.default_pg
+        members = range(group.size()) if is_default else tuple(world.pg_group_ranks.get(group, ()))
+        if not members or not _has_backends(group):
+            continue
+        url = c10d()._default_pg_init_method or _store_url(world.pg_map[group][1])
+        rendezvous = Rendezvous.find(os.environ, url) if is_default else None
+        yield KnownGroup(
+            group, group_name(group), group.group_desc, members, _timeout(group), is_default,
+            rendezvous,
+        )  # fmt: skip
+
+
+def backends(process_group: Any) -> tuple[bool, Any]:
+    """Whether CPU tensors go to a host backend, and the backend that queues on a device, if any."""
+    cpu_is_host, device_backend = False, None
+    for device in process_group._device_types:
+        backend = process_group._get_backend(device)
+        backend = getattr(backend, "wrapped_pg", backend)
+        if backend.name() in _HOST_BACKENDS or backend.name().startswith("fake"):
+            cpu_is_host |= device.type == "cpu"
+        else:
+            device_backend = backend
+    return cpu_is_host, device_backend
+
+
+def watch_groups(patches: Patches, listener: Listener) -> None:
+    """Wrap what the public functions call, since a job may have imported those already."""
+
+    def wrap_rendezvous(original: Function) -> Function:
+        def rendezvous(
+            url: str, rank: int = -1, world_size: int = -1, **kwargs: Any
+        ) -> Iterator[Any]:
+            meetings = original(url, rank, world_size, **kwargs)
+            with listener.meeting(url, rank, world_size, kwargs.get("timeout")):
+                first = next(meetings)
+            yield first
+            yield from meetings
+
+        return rendezvous
+
+    def wrap_end(original: Function) -> Function:
+        def unregister(*name: str) -> Any:
+            listener.destroyed(name[0] if name else None)
+            return original(*name)
+
+        return unregister
+
+    module = c10d()
+    patches.wrap(module, "_new_process_group_helper", _making(listener, _plan_group))
+    patches.wrap(module, "_unregister_process_group", wrap_end)
+    patches.wrap(module, "_unregister_all_process_groups", wrap_end)
+    patches.wrap(module, "rendezvous", wrap_rendezvous)
+    split = getattr(module, "split_group", None)
+    for user in (module, torch().distributed, sys.modules.get("torch.distributed.device_mesh")):
+        if split and getattr(user, "split_group", None) is split:
+            patches.wrap(user, "split_group", _making(listener, _plan_split))
+
+
+def _making(
+    listener: Listener, plan: Callable[[dict[str, Any]], GroupPlan]
+) -> Callable[[Function], Function]:
+    def wrap(original: Function) -> Function:
+        signature = inspect.signature(original)
+
+        def make_group(*args: Any, **kwargs: Any) -> Any:
+            try:
+                planned = plan(signature.bind(*args, **kwargs).arguments)
+            except Exception:  # wrong arguments, which torch explains better
+                planned = GroupPlan("", (), None)
+            with listener.setting_up(planned) as made:
+                result = original(*args, **kwargs)
+                group = result[0] if isinstance(result, tuple) else result
+                if _has_backends(group):
+                    made.append(group)
+            return result
+
+        return make_group
+
+    return wrap
+
+
+def _plan_group(given: dict[str, Any]) -> GroupPlan:
+    size = given["group_size"]
+    members = tuple(map(int, given["global_ranks_in_group"])) or range(size)
+    return GroupPlan(
+        given.get("group_desc") or "", members, given.get("timeout"), given["group_rank"], size,
+        _store_url(given["store"]),
+    )  # fmt: skip
+
+
+def _plan_split(given: dict[str, Any]) -> GroupPlan:
+    parent = given.get("parent_pg") or c10d()._world.default_pg
+    everyone = tuple(c10d()._world.pg_group_ranks[parent])
+    own = next((split for split in given["split_ranks"] if parent.rank() in split), ())
+    timeout = given.get("timeout") or _timeout(parent)
+    return GroupPlan(given.get("group_desc") or "", [everyone[index] for index in own], timeout)
+
+
+def _has_backends(group: Any) -> bool:
+    """A ProcessGroup written in Python has none, and its calls pass no hook."""
+    return isinstance(group, c10d().ProcessGroup) and bool(group._device_types)
+
+
+def _timeout(group: Any) -> timedelta | None:
+    with contextlib.suppress(AttributeError, RuntimeError):
+        timeout: timedelta = group._get_backend(group._device_types[0]).options._timeout
+        return timeout
+    return None
+
+
+def _store_url(store: Any) -> str:
+    store = getattr(store, "_underlying_non_prefix_store", store)
+    if hasattr(store, "host") and hasattr(store, "port"):
+        host = f"[{store.host}]" if ":" in store.host else store.host
+        return f"tcp://{host}:{store.port}"
+    return f"file://{store.path}" if hasattr(store, "path") else "env://"

@@ -1,0 +1,117 @@
+"""The three ways in which a watcher runs: as a process, on a rank's thread, and for `logs`."""
+
+import atexit
+import json
+import os
+import signal
+import socket
+import sys
+from typing import Any
+
+from exporter import spawn
+from exporter.settings import SettingError, Settings
+from exporter.watcher import actions, procfs, threads
+from exporter.watcher.core import Watcher
+from exporter.watcher.log_world import LogWorld
+from exporter.watcher.logs import LogOptions
+from exporter.watcher.reception import Reception
+
+_LAST_DELIVERY = 2.0
+_LAST_DELIVERY_IN_A_RANK = 0.3  # this one delays the job's exit
+
+
+def main() -> None:
+    """Started by `spawn.start_watcher`, with the listening socket as its input."""
+    orders = json.loads(sys.argv[2])
+    listener, stderr = socket.socket(fileno=os.dup(0)), os.dup(2)
+    with open(os.devnull, "r+b") as nothing:
+        os.dup2(nothing.fileno(), 0)
+        os.dup2(nothing.fileno(), 2)
+    watcher = Watcher(orders["key"], Settings(**orders["settings"]))
+    if log := orders.get("log"):
+        job = procfs.process(log["job"])
+        if job is None:
+            return
+        settings = Settings(**orders["settings"])._replace(idle_limit=log["idle_limit"])
+        watcher.log = LogWorld(LogOptions(*log["options"]), settings, watcher.desk, job)
+        watcher.log.stderr = stderr
+    _stop_on(watcher, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    try:
+        _serve(Reception(listener, watcher), watcher, orders)
+        if watcher.log:
+            watcher.log.stderr = None
+        os.close(stderr)
+        watcher.finish(_LAST_DELIVERY)
+        for errand in watcher.desk.errands:
+            errand.join(actions.COMMAND_DEADLINE + 10)
+        watcher.desk.drain(_LAST_DELIVERY)
+    finally:
+        os._exit(0)  # an exporter's threads may still be waiting for a dead endpoint
+
+
+def host_on_thread(listener: socket.socket, orders: dict[str, Any]) -> None:
+    watcher = Watcher(orders["key"], Settings(**orders["settings"]))
+    reception, pid = Reception(listener, watcher), os.getpid()
+
+    def serve() -> None:
+        _serve(reception, watcher, orders)
+        watcher.finish(_LAST_DELIVERY)
+
+    def at_exit() -> None:
+        """Later exit handlers are still watched; this only sends the final counts."""
+        if os.getpid() == pid and not watcher.stopping:
+            watcher.desk.drain(0.05)
+            watcher.exports.remove_target()
+            if watcher.exports.pusher:
+                watcher.exports.pusher.flush(_LAST_DELIVERY_IN_A_RANK)
+
+    def after_fork() -> None:
+        reception.forget()
+        if watcher.exports.server:
+            watcher.exports.server.listener.close()
+
+    atexit.register(at_exit)
+    os.register_at_fork(after_in_child=after_fork)
+    threads.start(serve)
+
+
+def watch_log(settings: Settings, options: LogOptions) -> int:
+    """Until we are interrupted."""
+    if settings.on_hang == "terminate":
+        raise SettingError(
+            "on_hang=terminate: `logs` does not know the job's processes; use --on-hang-exec,"
+            " or start the job with `hang-exporter run --training-log-file`"
+        )
+    key = os.urandom(8).hex()
+    watcher = Watcher(key, settings)
+    watcher.log = LogWorld(options, settings, watcher.desk, None)
+    watcher.log.stderr = 2
+    _stop_on(watcher, signal.SIGTERM, signal.SIGINT)
+    watcher.exports.start()
+    if server := watcher.exports.server:
+        watcher.desk.say(2, [f"Following {options.path}; metrics are on port {server.port}"])
+    if listener := spawn.claim(key):
+        Reception(listener, watcher)
+    watcher.run()
+    watcher.finish(_LAST_DELIVERY)
+    return 0
+
+
+def _serve(reception: Reception, watcher: Watcher, orders: dict[str, Any]) -> None:
+    try:
+        watcher.exports.start()
+        if orders.get("takeover"):
+            with watcher.lock:
+                watcher.roster.adopt(watcher.key, watcher.clock.now)
+        watcher.run()
+    finally:
+        watcher.exports.stop_serving()  # first, so that a successor gets the same port
+        reception.close()
+
+
+def _stop_on(watcher: Watcher, *signals: signal.Signals) -> None:
+    def stop(*_: object) -> None:
+        watcher.stopping = True
+
+    for number in signals:
+        signal.signal(number, stop)

@@ -1,0 +1,102 @@
+"""The watcher's private socket: ranks hand over their boards, and commands ask questions."""
+
+import contextlib
+import json
+import os
+import socket
+from dataclasses import replace
+from typing import Any
+
+from exporter import spawn
+from exporter.board import peer_process
+from exporter.diagnosis.codec import encode
+from exporter.watcher import threads
+from exporter.watcher.core import Watcher
+
+_REQUEST_DEADLINE = 10.0
+
+
+class Reception:
+    def __init__(self, listener: socket.socket, watcher: Watcher) -> None:
+        self._listener, self._watcher = listener, watcher
+        self._connections: set[socket.socket] = set()
+        listener.settimeout(None)
+        threads.start(self._accept)
+
+    def close(self) -> None:
+        """The ranks notice, and those that are left start a new watcher."""
+        for each in (self._listener, *list(self._connections)):
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+        self.forget()
+
+    def forget(self) -> None:
+        """In a forked child, whose copies would keep the sockets open after we are gone."""
+        for each in (self._listener, *list(self._connections)):
+            each.close()
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                connection, _ = self._listener.accept()
+                try:
+                    pid = peer_process(connection)
+                except OSError:
+                    connection.close()
+                    continue
+                self._connections.add(connection)
+                threads.start(self._serve, connection, pid)
+
+    def _serve(self, connection: socket.socket, pid: int) -> None:
+        with connection, contextlib.suppress(OSError, ValueError):
+            connection.settimeout(_REQUEST_DEADLINE)
+            request, descriptors, _, _ = socket.recv_fds(connection, 64, 2)
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            if request == spawn.RANK and descriptors:
+                self._keep_rank(connection, pid, *descriptors)
+            else:
+                connection.sendall(json.dumps(self._answer(request, pid)).encode())
+        self._connections.discard(connection)
+
+    def _keep_rank(
+        self, connection: socket.socket, pid: int, descriptor: int, stderr: int | None = None
+    ) -> None:
+        watcher, tracker = self._watcher, None
+        try:
+            with watcher.lock:
+                tracker = watcher.roster.admit(pid, descriptor, stderr, watcher.clock.now)
+        except ValueError as error:
+            watcher.desk.faults["probes"] = f"cannot watch process {pid}: {error}"
+            if stderr is not None:
+                os.close(stderr)
+        finally:
+            os.close(descriptor)
+        watcher.wake.set()
+        connection.settimeout(None)
+        with contextlib.suppress(OSError):
+            connection.recv(1)  # returns when the rank ends
+        if tracker and not watcher.stopping:
+            tracker.disconnected = True
+            watcher.wake.set()
+
+    def _answer(self, request: bytes, pid: int) -> Any:
+        watcher = self._watcher
+        if request == spawn.DUMP:
+            return encode(watcher.dump())
+        if request == spawn.STATUS:
+            port = watcher.exports.server.port if watcher.exports.server else None
+            return {"port": port, "worlds": encode(watcher.status())}
+        if not request.startswith(spawn.FOLLOW):
+            raise ValueError("unknown request")
+        with watcher.lock:
+            ranks, dumps = watcher.ranks(), list(watcher.desk.dumps)
+            heartbeat = watcher.clock.heartbeat
+        own_dumps = [
+            (number, replace(dump, ranks=own))
+            for number, dump in dumps
+            if number > int(request[1:] or 0)
+            and (own := tuple(rank for rank in dump.ranks if rank.pid == pid))
+        ]
+        own_ranks = [rank for rank in ranks if rank.pid == pid]
+        return {"heartbeat": heartbeat, "ranks": encode(own_ranks), "dumps": encode(own_dumps)}

@@ -1,0 +1,54 @@
+"""The watcher's threads. Whatever can block gets one, so that nothing holds up the verdict."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+THREAD_NAME = "hang-exporter"
+
+
+def start(target: Callable[..., object], *args: Any) -> threading.Thread:
+    def run() -> None:
+        # The kernel's name for it tells our CPU time from the job's when we run inside a rank.
+        with contextlib.suppress(OSError), open("/proc/thread-self/comm", "w") as name:
+            name.write(THREAD_NAME)
+        target(*args)
+
+    thread = threading.Thread(target=run, name=f"{THREAD_NAME}-watcher", daemon=True)
+    thread.start()
+    return thread
+
+
+class Courier:
+    """Does errands in order on one thread, and refuses new ones while too many wait."""
+
+    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+        self._errands: queue.Queue[tuple[Callable[[], object], threading.Event]] = queue.Queue(64)
+        self._on_error = on_error
+        self._thread: threading.Thread | None = None
+
+    def send(self, errand: Callable[[], object]) -> threading.Event:
+        """The event is set when the errand is over, however it went."""
+        self._thread = self._thread or start(self._run)
+        done = threading.Event()
+        try:
+            self._errands.put_nowait((errand, done))
+        except queue.Full:
+            self._on_error(TimeoutError("an earlier write has not returned"))
+            done.set()
+        return done
+
+    def drain(self, seconds: float) -> None:
+        if self._thread:
+            self.send(lambda: None).wait(seconds)
+
+    def _run(self) -> None:
+        while True:
+            errand, done = self._errands.get()
+            try:
+                errand()
+            except Exception as error:
+                self._on_error(error)
+            done.set()
