@@ -21,10 +21,12 @@ from exporter.outputs.metrics import MERGE_ABOVE, samples
 from exporter.outputs.prometheus import CONTENT_TYPE, render
 from tests.support import grafana
 from tests.support.grafana import View
-from tests.support.servers import Prometheus
+from tests.support.job import Job
+from tests.support.servers import Collector, Jaeger, Prometheus
 from tests.support.waiting import wait_for
 
 SCHEMA = json.loads((Path(__file__).parent / "data/schemas/grafana.json").read_text())
+HANGS_ON_CUE = Path(__file__).parent / "jobs/rank_1_hangs_on_cue.py"
 each_board = pytest.mark.parametrize("name", ["fleet", "job", "rank"])
 
 
@@ -151,9 +153,8 @@ def lasting_pages(prometheus):
     return len(prometheus.query(f"count_over_time({page}[5m]) >= 4"))
 
 
-@pytest.mark.parametrize("version", [2, 3])
-def test_a_large_hung_job_reads_right_and_draws_few_lines(tmp_path, version):
-    with cluster() as server, Prometheus(tmp_path, [server.server_port], version=version) as source:
+def test_a_large_hung_job_reads_right_and_draws_few_lines(tmp_path):
+    with cluster() as server, Prometheus(tmp_path, [server.server_port]) as source:
         wait_for(lambda: source.query("count_over_time(hang:state:ranks[1m]) > 3"), "some history")
         assert View(source, "fleet").number("Hung jobs") == 0
         server.hung_at = time.time()
@@ -215,3 +216,60 @@ def test_a_large_hung_job_reads_right_and_draws_few_lines(tmp_path, version):
         assert healthy.lines("Time in wait counters")["checkpoint"][-1] == pytest.approx(1, abs=0.5)
         healthy.values["run"] = "a job that has ended"
         assert healthy.lines("Verdict").keys() == {"Not reporting"}
+
+
+@contextmanager
+def scraped(folder, jaeger):
+    """As the manual sets a job up for Slurm."""
+    with Prometheus(folder) as source:
+        env = {
+            "HANG_EXPORTER_FILE_SD_DIR": str(source.folder / "targets"),
+            "OTEL_EXPORTER_PROMETHEUS_HOST": "127.0.0.1",
+            "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"http://{jaeger.otlp_address}",
+            "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc",
+        }
+        yield source, env
+
+
+@contextmanager
+def pushed(folder, jaeger):
+    """As with the Compose stack."""
+    with Collector(folder, jaeger) as hub, Prometheus(folder, [hub.port], version=3) as source:
+        yield source, hub.otlp_env | {"OTEL_METRIC_EXPORT_INTERVAL": "1000"}
+
+
+@pytest.mark.parametrize("route", [scraped, pushed])
+def test_a_real_hung_job_fills_every_panel_and_the_links_lead_to_its_stack(tmp_path, route):
+    with (
+        Jaeger(tmp_path) as jaeger,
+        route(tmp_path, jaeger) as (source, env),
+        Job(tmp_path / "job", HANGS_ON_CUE, 2, "plain", env | {"SLURM_JOB_ID": "77"}) as job,
+    ):
+        job.until(lambda: source.query("changes(hang:job:step[1m]) > 3"), "some steps")
+        job.release()
+        job.until(lambda: lasting_pages(source), "the page")
+        (page,) = source.alerts("TrainingHung")
+        assert page["labels"]["slurm_job_id"] == "77"
+
+        fleet = View(source, "fleet")
+        (row,) = fleet.table("Hung now")
+        assert (row["run"], row["cause"], row["Ranks"]) == ("slurm-77", "absent", 2)
+        assert fleet.number("Rank-hours lost") > 0
+        board = fleet.click("Hung now", "run", row)
+        (row,) = board.table("Culprits")
+        assert (row["rank"], row["site"]) == ("1", job.line_of("stuck"))
+        for view in (fleet, board, View(source, "rank", rank="0")):
+            assert view.without_data() == []
+
+        rank = board.click("Culprits", "rank", row)
+        assert rank.lines("Time in wait counters")["load"][-1] > 0.5
+        row = rank.table("Stack dumps")[0]
+        stores = grafana.links(rank.panels["Stack dumps"])["trace_id"]
+        for store, link in zip(("jaeger", "tempo"), stores, strict=True):
+            path, parameters = rank.url(link, row)
+            ((query,),) = (pane["queries"] for pane in json.loads(parameters["panes"]).values())
+            assert path == "/explore"
+            assert query["datasource"] == {"type": store, "uid": f"my-{store}"}
+            assert query["query"] == page["annotations"]["trace_id"]
+        spans = job.until(lambda: jaeger.spans(query["query"]), "the trace")
+        assert job.line_of("stuck") in json.dumps(spans)

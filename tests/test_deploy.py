@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -15,7 +16,9 @@ from check_jsonschema.builtin_schemas import get_builtin_schema
 
 from deploy import generate
 from exporter import identity, settings
-from tests.support.servers import program
+from tests.support.job import Job
+from tests.support.servers import Prometheus, program
+from tests.support.waiting import free_port
 
 ROOT = Path(__file__).parents[1]
 DEPLOY = ROOT / "deploy"
@@ -99,6 +102,19 @@ def test_kube_prometheus_stack_selects_every_object():
     ]
 
 
+def environment(job, container):
+    """What the kubelet would give the container."""
+    fields = {
+        "metadata.namespace": "research",
+        "metadata.labels['batch.kubernetes.io/job-name']": job["metadata"]["name"],
+        "metadata.annotations['batch.kubernetes.io/job-completion-index']": "1",
+    }
+    return {"KUBERNETES_SERVICE_HOST": "127.0.0.1"} | {
+        each["name"]: each.get("value") or fields[each["valueFrom"]["fieldRef"]["fieldPath"]]
+        for each in container["env"]
+    }
+
+
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_the_podmonitor_finds_each_watcher_of_an_example_job(path):
     monitor = load("kubernetes/podmonitor.yaml")["spec"]
@@ -106,17 +122,9 @@ def test_the_podmonitor_finds_each_watcher_of_an_example_job(path):
     *_, job = yaml.safe_load_all(path.read_text())
     pod, name = job["spec"]["template"], job["metadata"]["name"]
     assert monitor["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
-    fields = {
-        "metadata.namespace": "research",
-        "metadata.labels['batch.kubernetes.io/job-name']": name,
-        "metadata.annotations['batch.kubernetes.io/job-completion-index']": "1",
-    }
     ports = []
     for container in pod["spec"]["containers"]:
-        environ = {"KUBERNETES_SERVICE_HOST": "api"} | {
-            each["name"]: each.get("value") or fields[each["valueFrom"]["fieldRef"]["fieldPath"]]
-            for each in container["env"]
-        }
+        environ = environment(job, container)
         chosen = settings.load({}, environ)
         (port,) = [each for each in container["ports"] if re.fullmatch(keep["regex"], each["name"])]
         assert len(port["name"]) <= 15
@@ -127,6 +135,30 @@ def test_the_podmonitor_finds_each_watcher_of_an_example_job(path):
         ports.append(port)
     for key in ("name", "containerPort"):
         assert len({port[key] for port in ports}) == len(ports)
+
+
+@pytest.mark.slow
+def test_the_example_with_a_container_a_rank_pages_with_what_a_requeue_needs(tmp_path):
+    example = load("kubernetes/examples/container-per-rank.yaml")
+    script = ROOT / "tests/jobs/rank_1_hangs_on_cue.py"
+    local = {"MASTER_PORT": str(free_port()), "OTEL_EXPORTER_PROMETHEUS_HOST": "127.0.0.1"}
+    contained = ["unshare", "--pid", "--fork", "--mount-proc"]
+    with ExitStack() as stack:
+        jobs = []
+        for container in example["spec"]["template"]["spec"]["containers"]:
+            env = environment(example, container) | local
+            env["OTEL_EXPORTER_PROMETHEUS_PORT"] = str(free_port())
+            job = Job(tmp_path / container["name"], script, 1, "python", env, prefix=contained)
+            jobs.append(stack.enter_context(job))
+        prometheus = stack.enter_context(Prometheus(tmp_path, [job.port for job in jobs]))
+        culprit = jobs[1]
+        culprit.until(lambda: prometheus.query("changes(hang:job:step[1m]) > 1"), "some steps")
+        assert [list(job.by_rank("pytorch_step")) for job in jobs] == [[0], [1]]
+        culprit.release()
+        (page,) = culprit.until(lambda: prometheus.alerts("TrainingHung"), "the page")
+    assert page["labels"].items() >= {"k8s_namespace": "research", "k8s_job": "train-ranks"}.items()
+    assert page["annotations"]["culprits"] == "1"
+    assert page["annotations"]["site"] == culprit.line_of("stuck")
 
 
 def test_compose_fits_its_schema():

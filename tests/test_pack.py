@@ -49,6 +49,8 @@ def test_the_wheel_gives_the_same_pack(tmp_path):
     subprocess.run(build, cwd=ROOT, check=True)
     with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
+    for stray in (".env", "targets/hang-exporter-node-9464.json"):
+        (tmp_path / "site/exporter/pack/deploy" / stray).write_text("somebody's own")
     # -S keeps the editable install, and so the checkout, out of reach.
     command = [sys.executable, "-S", "-m", "exporter", "pack", tmp_path / "out"]
     subprocess.run(command, cwd=tmp_path / "site", check=True)

@@ -33,17 +33,13 @@ spec:
     - record: hang:job:skew_seconds
       expr: |
         max by (run, world) (hang:watcher:live + hang:watcher:interval_seconds) * (count by (run, world) (hang:watcher:live) > bool 1)
-    - record: hang:rank:silent_since
+    - record: hang:rank:silent
       expr: |
-        (
-          max by (run, world, attempt, instance, host, rank)
-            (hang:rank:quiet_seconds
-             unless on (run, world, attempt, instance, host) hang:watcher:oldest_heartbeat) * 0
-          + on (run, world, attempt, instance, host) group_left ()
-            max by (run, world, attempt, instance, host) (hang:watcher:heard_at)
-          or (hang:rank:silent_since and on (run, world) hang:job:missing_ranks
-              unless on (run, world, rank) hang:rank:quiet_seconds)
-        ) and on (run, world) hang:watcher:live
+        group by (run, world, attempt, instance, host, rank) (
+          (hang:rank:quiet_seconds
+           or on (run, world, rank) (hang:rank:silent and on (run, world) hang:job:missing_ranks))
+          unless on (run, world, attempt, instance, host) hang:watcher:oldest_heartbeat)
+        and on (run, world) hang:watcher:live
     - record: hang:rank:quiet_seconds
       expr: |
         max by (run, world, attempt, instance, host, rank, state) (
@@ -59,7 +55,8 @@ spec:
     - record: hang:job:stalled_seconds
       expr: |
         min by (run, world) (pytorch_rank_stalled_seconds
-          and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state!~"dead|finished"})
+          and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat
+          unless on (run, world, rank) hang:rank:quiet_seconds{state=~"dead|finished"})
     - record: hang:job:ending
       expr: |
         max by (run, world)
@@ -78,7 +75,7 @@ spec:
           group_left (group, seq, op, signature, size, peer, pair, partial)
         0 * topk by (run, world, attempt, instance, rank) (1, pytorch_rank_pending)
     - record: hang:wait:ranks
-      expr: count by (run, world, group, seq, op, signature, size, pair) (hang:rank:waiting)
+      expr: count by (run, world, group, seq, op, signature, size) (hang:rank:waiting)
     - record: hang:job:longest_wait_seconds
       expr: max by (run, world) (hang:rank:waiting)
     - record: hang:rank:awaited
@@ -89,8 +86,9 @@ spec:
             (pytorch_group_position
              and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state!~"running|waiting"})
             < on (run, world, group) group_left ()
-            max by (run, world, group) (pytorch_rank_pending_position
-              + on (run, world, attempt, instance, rank) group_left (group) 0 * hang:rank:waiting)
+            (max by (run, world, group) (pytorch_rank_pending_position
+               and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat)
+             and on (run, world, group) hang:wait:ranks{seq!="-1"})
             or label_replace(count by (run, world, peer) (hang:rank:waiting{peer!=""}),
               "rank", "$1", "peer", "(.*)"))
         ) or (hang:rank:quiet_seconds{state=~"dead|stopped"} and on (run, world) hang:job:longest_wait_seconds) or (hang:rank:quiet_seconds{state!~"running|waiting"} and on (run, world) hang:wait:ranks{seq="0"}) or (hang:rank:quiet_seconds{state!~"running|waiting"}
@@ -104,15 +102,21 @@ spec:
           >= on (run, world, attempt, instance, host) group_left () hang:watcher:oldest_heartbeat)
     - record: hang:job:idle_limit_seconds
       expr: |
-        max by (run, world) (pytorch_rank_idle_limit_seconds and on (run, world, attempt, instance, rank) (
-          (hang:rank:awaited or on (run, world) hang:rank:quiet_seconds{state!~"running|dead|finished"})
-          or hang:rank:in_phase))
+        max by (run, world) (pytorch_rank_idle_limit_seconds
+          and on (run, world, attempt, instance, rank) (
+            hang:rank:awaited
+            or on (run, world) hang:rank:quiet_seconds{state!~"running|dead|finished"}
+            or hang:rank:in_phase))
     - record: hang:job:busy_limit_seconds
       expr: |
-        max by (run, world) (pytorch_rank_busy_limit_seconds
-          and on (run, world, attempt, instance, rank) hang:rank:in_phase)
-        or min by (run, world) (pytorch_rank_busy_limit_seconds and on (run, world, attempt, instance, rank)
-          (hang:rank:waiting or on (run, world) hang:rank:quiet_seconds{state=~"idle|busy|gil_held"}))
+        max by (run, world) (
+          label_replace(hang:job:idle_limit_seconds, "of", "phase", "", "")
+            and on (run, world) hang:rank:in_phase
+          or min by (run, world) (pytorch_rank_busy_limit_seconds
+            and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat
+            unless on (run, world, rank) (
+              (hang:rank:awaited or hang:rank:quiet_seconds{state=~"dead|finished"})
+              unless on (run, world, rank) hang:rank:in_phase)))
     - record: hang:job:partly_silent
       expr: |
         max by (run, world) (hang:watcher:heard_at) - hang:job:missing_since >= 2 * max by (run, world) (hang:watcher:interval_seconds and hang:watcher:live)
@@ -127,22 +131,30 @@ spec:
       expr: |
         hang:job:quiet_seconds >= hang:job:idle_limit_seconds >= hang:job:skew_seconds unless (hang:job:missing_ranks unless (
           hang:job:partly_silent
-          and count by (run, world) (hang:rank:silent_since) >= hang:job:missing_ranks
-          and time() - max by (run, world) (hang:rank:silent_since) >= hang:job:idle_limit_seconds))
+          and count by (run, world) (hang:rank:silent) >= hang:job:missing_ranks
+          unless time() - max by (run, world)
+            (hang:watcher:heard_at and on (run, world, attempt, instance, host) hang:rank:silent)
+            < hang:job:idle_limit_seconds))
     - record: hang:job:proof_seconds
       expr: clamp_min(hang:job:skew_seconds, scalar(hang:threshold:proof_seconds))
     - record: hang:wait:mismatched
       expr: |
         hang:wait:ranks and on (run, world, group, seq) count by (run, world, group, seq) (hang:wait:ranks{seq!~"0|-1"}) > 1
+    - record: hang:pair:senders
+      expr: |
+        sum by (run, world, group, pair) (
+          hang:rank:waiting{op="send", pair!="", partial=""} * 0 + 11
+          or hang:rank:waiting{op="recv", pair!="", partial=""} * 0 + 10) - 20 >= 0
+    - record: hang:pair:head_on
+      expr: hang:pair:senders != 1
     - record: hang:group:all_inside
       expr: |
-        count by (run, world, group) (
-          count_values by (run, world, group) ("size", sum by (run, world, group) (hang:wait:ranks{seq!="-1"}))
+        group by (run, world, group) (
+          count_values by (run, world, group)
+            ("size", sum by (run, world, group) (hang:wait:ranks{seq!="-1"}))
             and on (run, world, group, size) hang:wait:ranks
-          or count by (run, world, group, pair) (hang:wait:ranks{pair!=""}) > 1
+          or hang:pair:senders == 1
           or hang:rank:waiting{seq="-1", partial="1"})
-    - record: hang:wait:head_on
-      expr: count by (run, world, group, seq, signature, pair) (hang:rank:waiting{pair!="", partial=""}) > 1
     - record: hang:job:all_waiting
       expr: |
         hang:job:quiet_seconds >= hang:job:proof_seconds unless on (run, world) (hang:state:ranks{state=~"running|idle|busy|gil_held"} or hang:job:missing_ranks)
@@ -168,10 +180,12 @@ spec:
         cause: cycle
       expr: |
         (
-          hang:wait:head_on
+          (hang:wait:ranks{seq="-1"} and on (run, world, group) hang:pair:head_on)
           or on (run, world) (
-            hang:wait:ranks == on (run, world) group_left () min by (run, world) (hang:wait:ranks)
-            unless on (run, world) (hang:group:all_inside or hang:state:ranks{state!="waiting"}))
+            (hang:wait:ranks{seq="-1"} or hang:wait:ranks == 1)
+            or on (run, world)
+              hang:wait:ranks == on (run, world) group_left () min by (run, world) (hang:wait:ranks)
+          ) unless on (run, world) (hang:group:all_inside or hang:state:ranks{state!="waiting"})
         ) and on (run, world) (
           hang:job:overdue{limit="busy"}
           or ((hang:job:overdue
@@ -179,11 +193,18 @@ spec:
                    unless on (run, world) (hang:rank:in_phase or hang:rank:waiting{partial="1"})))
               unless on (run, world) hang:job:computing))
         unless on (run, world) (hang:wait:mismatched or hang:rank:awaited or hang:job:missing_ranks)
+    - record: hang:wait:suspect
+      labels:
+        cause: transport
+      expr: |
+        hang:wait:ranks and on (run, world, group) hang:group:all_inside and on (run, world) hang:job:overdue unless on (run, world)
+          (hang:wait:mismatched or hang:rank:awaited or hang:job:missing_ranks or hang:pair:head_on)
+    - record: hang:rank:in_suspect_wait
+      expr: |
+        hang:rank:waiting + on (run, world, group, seq, signature, size) group_left (cause) 0 * hang:wait:suspect
     - record: hang:rank:suspect
       expr: |
-        hang:rank:waiting + on (run, world, group, seq, signature, pair) group_left (cause)
-          0 * hang:wait:suspect
-
+        (hang:rank:in_suspect_wait{cause="cycle"} and on (run, world, group, pair) hang:pair:head_on) or on (run, world) hang:rank:in_suspect_wait{cause!="transport"} or on (run, world) topk by (run, world, host) (1, hang:rank:in_suspect_wait{cause="transport"})
         or on (run, world) label_replace(
           (hang:rank:awaited{state=~"dead|stopped|finished"}
              >= on (run, world) group_left () hang:job:proof_seconds
@@ -191,21 +212,14 @@ spec:
           or on (run, world) (
             (hang:rank:awaited
              or on (run, world) (
-               label_replace(hang:rank:silent_since * 0 or on (run, world) hang:job:missing_ranks * 0,
+               label_replace(hang:rank:silent * 0 or on (run, world) hang:job:missing_ranks * 0,
                  "state", "silent", "", "")
                and on (run, world) hang:job:missing_ranks)
              or on (run, world) (hang:rank:quiet_seconds{state!~"running|waiting"}
-               unless on (run, world) (hang:group:all_inside or hang:wait:head_on)))
+               unless on (run, world) hang:pair:head_on))
             and on (run, world) hang:job:overdue
             and on (run, world) hang:job:longest_wait_seconds),
           "cause", "absent", "", "")
-
-        or on (run, world) label_replace(
-          topk by (run, world, host) (1,
-            hang:rank:waiting and on (run, world, group) (
-              hang:group:all_inside and on (run, world) hang:job:overdue
-              unless on (run, world) hang:wait:head_on)),
-          "cause", "transport", "", "")
 
         or on (run, world) label_replace(
           hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
@@ -244,7 +258,7 @@ spec:
           (hang:job:named_rank and on (run, world) hang:job:still_hung)
         or on (run, world, rank) (hang:job:named_rank and on (run, world) hang:job:still_hung) or on (run, world) (
           label_replace(label_replace(
-            0 * topk by (run, world) (scalar(hang:threshold:named_ranks), hang:rank:suspect)
+            0 * topk by (run, world) (16, hang:rank:suspect)
             + on (run, world, rank) group_left (site, function, trace_id)
               0 * (hang:rank:site or on (run, world, rank) count by (run, world, rank) (hang:rank:suspect)),
             "order", "0000000$1", "rank", "(.*)"), "order", "$1", "order", ".*(.{7})")
@@ -260,7 +274,7 @@ spec:
         summary: |-
           {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}} {{- $named := printf "hang:job:named_rank{%s}" $job | query | sortByLabel "order" -}} {{- $first := first $named -}} {{- range $named }}{{ if and .Labels.site (not $first.Labels.site) }}{{ $first = . }}{{ end }}{{ end -}} {{- with $first.Labels -}}
             {{- if eq .cause "transport" -}}
-              Every member of {{ .group }} is inside {{ .op }}, and it does not complete
+              No culprit: every member of {{ .group }} is stuck inside {{ .op }}
             {{- else if not .rank -}}
               Ranks that have never reported are holding up the others
             {{- else -}}
@@ -320,8 +334,6 @@ spec:
       expr: vector(8)
     - record: hang:threshold:grace_seconds
       expr: vector(10)
-    - record: hang:threshold:named_ranks
-      expr: vector(16)
     - record: hang:threshold:straggler_ratio
       expr: vector(0.5)
     - record: hang:threshold:straggler_cost
@@ -402,7 +414,7 @@ spec:
       expr: |
         count by (run, component)
           (hang_exporter_failing == 1 and on (run, world, attempt, instance) hang:watcher:live)
-      for: 2m
+      for: 5m
       labels:
         severity: warning
       annotations:
@@ -481,7 +493,7 @@ spec:
       annotations:
         summary: xpu_timer reports a hang on all but {{ printf "%.0f" $value }} of the ranks. Suspect those.
         suspects: |-
-          {{- range $i, $each := printf "topk(scalar(hang:threshold:named_ranks), hang:xpu_timer:rank{run=%q} == 0)" $labels.run | query | sortByLabel "rank" -}}
+          {{- range $i, $each := printf "topk(16, hang:xpu_timer:rank{run=%q} == 0)" $labels.run | query | sortByLabel "rank" -}}
             {{- if $i }}, {{ end }}{{ .Labels.rank }}{{ with .Labels.pod_name }} ({{ . }}){{ end }}
           {{- end -}}
         runbook_url: '{{ range query "hang:runbooks" }}{{ .Labels.base }}{{ end }}TrainingPartlyHung.md'

@@ -11,6 +11,8 @@ from typing import NamedTuple
 from exporter.cli import CommandError
 
 FOLDERS = ("rules", "dashboards", "deploy")
+# The generators need the checkout. The rest is left by somebody who runs the stack from one.
+LEFT_OUT = ("*.py", "*.pyc", ".*", "targets/*.json")
 RECORD = ".hang-exporter-pack.json"  # digests of the last pack, which tell an edit from an upgrade
 
 
@@ -63,8 +65,7 @@ def shipped() -> dict[str, bytes]:
         path.relative_to(root).as_posix(): path.read_bytes()
         for name in FOLDERS
         for path in sorted((root / name).rglob("*"))
-        # The generators need the checkout, and a hidden file such as .env is somebody's own.
-        if path.is_file() and path.suffix not in (".py", ".pyc") and not path.name.startswith(".")
+        if path.is_file() and not any(map(path.match, LEFT_OUT))
     }
 
 
