@@ -32,6 +32,10 @@ class Settings(NamedTuple):
     merge_above: int = 256
 
     @property
+    def listen_host(self) -> str:
+        return self.prometheus_host or ("0.0.0.0" if self.file_sd_dir else "localhost")
+
+    @property
     def folder(self) -> str:
         state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         return self.dir or os.path.join(state, "hang-exporter")

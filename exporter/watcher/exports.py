@@ -43,7 +43,7 @@ class Exports:
 
     def start(self) -> None:
         settings = self._settings
-        host = settings.prometheus_host or ("0.0.0.0" if settings.file_sd_dir else "localhost")
+        host = settings.listen_host
         try:
             listener = metrics_server.listen(host, settings.prometheus_port)
             self.server = metrics_server.MetricsServer(listener, self._render)

@@ -4,6 +4,7 @@ Nothing here imports torch before the job has.
 """
 
 from exporter.probes.torch_api.control import open_control_socket
+from exporter.probes.torch_api.features import features
 from exporter.probes.torch_api.operations import (
     Status,
     add_hooks,
@@ -51,7 +52,7 @@ __all__ = [
     "classic_nccl_status",
     "device_durations",
     "existing_groups",
-    "failure",
+    "failure", "features",
     "group_count",
     "group_name",
     "has_hooks",

@@ -1,0 +1,109 @@
+"""`hang-exporter dump`: stacks now, of watched jobs or of any of this user's processes."""
+
+import argparse
+import json
+import os
+import sys
+import time
+
+import regex
+
+from exporter import settings, spawn
+from exporter.cli import CommandError, watchers
+from exporter.diagnosis.codec import decode, encode
+from exporter.diagnosis.model import Incident
+from exporter.outputs import files, otlp_settings, text
+from exporter.watcher import strangers
+from exporter.watcher.pusher import Pusher
+
+_REPLY_DEADLINE = 20.0
+_LAST_DELIVERY = 3.0
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--run", metavar="NAME", help="only this run (default: every watched job)")
+    which.add_argument(
+        "--match",
+        metavar="REGEX",
+        help="instead, this user's Python processes whose command line matches",
+    )
+    parser.add_argument("--every", metavar="TIME", help="repeat until interrupted, as in 60 or 5m")
+    parser.add_argument(
+        "--native", action="store_true", help="with native frames, which pauses each process"
+    )
+    parser.add_argument("--json", action="store_true", help="print each dump as a line of JSON")
+    parser.add_argument("--dir", metavar="FOLDER", help="where the dump files go")
+
+
+def main(options: argparse.Namespace) -> int:
+    every = (
+        None if options.every is None else settings.parse("dump_interval", options.every, "--every")
+    )
+    given = {"dir": options.dir and settings.parse("dir", options.dir, "--dir")}
+    folder = settings.load(given).folder
+    try:
+        pattern = None if options.match is None else regex.compile(options.match)
+    except regex.error as error:
+        raise CommandError(f"--match is not a regular expression: {error}") from None
+    # A watcher sends its own dumps as spans; these are ours to send.
+    otlp = otlp_settings.load(os.environ, _warn)._replace(metrics=None)
+    pusher = Pusher(otlp, "dump", list) if pattern and otlp.traces else None
+    try:
+        while True:
+            began = time.monotonic()
+            dumps = _of_strangers(pattern, options.native) if pattern else _of_jobs(options)
+            for dump in dumps:
+                _show(dump, folder, options.json)
+                if pusher:
+                    pusher.send_dump(dump)
+            if not dumps:
+                _warn(
+                    "no Python process of this user matches"
+                    if pattern
+                    else "no such watched job runs on this node; --match dumps other processes"
+                )
+            if not every:
+                return 0 if any(rank.stack for dump in dumps for rank in dump.ranks) else 1
+            time.sleep(max(began + every - time.monotonic(), 0))
+    finally:
+        if pusher:
+            pusher.close(_LAST_DELIVERY)
+
+
+def _of_strangers(pattern: "regex.Pattern[str]", native: bool) -> list[Incident]:
+    try:
+        pids = strangers.matching(lambda command: bool(pattern.search(command, timeout=1)))
+    except TimeoutError:
+        raise CommandError("--match takes more than a second on one command line") from None
+    return [strangers.dump(pids, native)] if pids else []
+
+
+def _of_jobs(options: argparse.Namespace) -> list[Incident]:
+    dumps = []
+    for address, status in watchers.ask_all(spawn.STATUS, timeout=5):
+        if status is None:
+            _warn("a watcher did not answer")
+        elif any(options.run in (None, world["run"]) for world in status["worlds"]):
+            try:
+                dumps += [
+                    decode(Incident, d) for d in spawn.ask(address, spawn.DUMP, _REPLY_DEADLINE)
+                ]
+            except (OSError, ValueError):
+                _warn("a watcher's dump did not return")
+    dumps = [dump for dump in dumps if options.run in (None, dump.run)]
+    for dump in dumps if options.native else ():
+        strangers.add_native_frames(dump)
+    return dumps
+
+
+def _show(dump: Incident, folder: str, as_json: bool) -> None:
+    print(json.dumps(encode(dump)) if as_json else text.full_report(dump), flush=True)
+    try:
+        _warn(f"saved as {files.save_dump(folder, dump)}")
+    except OSError as error:
+        _warn(f"cannot save the dump in {folder}: {error.strerror}")
+
+
+def _warn(message: str) -> None:
+    print(f"hang-exporter: {text.printable(message)}", file=sys.stderr)

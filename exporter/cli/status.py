@@ -1,0 +1,106 @@
+"""`hang-exporter status [URL…]`: the live ranks and the verdict."""
+
+import argparse
+import json
+import sys
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+from exporter import spawn
+from exporter.cli import scraped, watchers
+from exporter.diagnosis.codec import decode, encode
+from exporter.diagnosis.diagnose import diagnose
+from exporter.diagnosis.model import Incident, Rank
+from exporter.diagnosis.summary import name_seconds, summarise
+from exporter.outputs.text import printable, rank_table
+
+_REFRESH = 2.0
+_WORTH_MENTIONING = 2.0  # seconds without progress
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "urls", metavar="URL", nargs="*", help="the /metrics of each node (default: this node)"
+    )
+    parser.add_argument("--run", metavar="NAME", help="only this run")
+    parser.add_argument("--watch", action="store_true", help="refresh until interrupted")
+    parser.add_argument("--json", action="store_true", help="one JSON object for each refresh")
+
+
+def main(options: argparse.Namespace) -> int:
+    while True:
+        jobs, problems = _from_urls(options.urls) if options.urls else _from_this_node()
+        jobs = [job for job in jobs if options.run in (None, job.run)]
+        if not jobs and not problems:
+            where = "at these URLs" if options.urls else "on this node for this user"
+            problems.append(f"no watched job{' of that name' * bool(options.run)} runs {where}")
+        if options.json:
+            print(json.dumps({"jobs": encode(jobs), "problems": problems}), flush=True)
+        else:
+            clear = _CLEAR_SCREEN * (options.watch and sys.stdout.isatty())
+            print(clear + "\n".join(map(_describe, jobs)), end="", flush=True)
+            for problem in problems:
+                print(f"hang-exporter: {printable(problem)}", file=sys.stderr)
+        if not options.watch:
+            return 0 if jobs else 1
+        time.sleep(_REFRESH)
+
+
+def _from_this_node() -> tuple[list[Incident], list[str]]:
+    jobs, problems = [], []
+    for _, reply in watchers.ask_all(spawn.STATUS, timeout=5):
+        if reply is None:
+            problems.append("a watcher did not answer")
+            continue
+        for job in (decode(Incident, world) for world in reply["worlds"]):
+            # Without a cause the watcher has opened no incident, and its word stands.
+            job.summary = job.summary if job.cause else _judge(list(job.ranks), False).summary
+            jobs.append(job)
+    return jobs, problems
+
+
+def _from_urls(urls: list[str]) -> tuple[list[Incident], list[str]]:
+    worlds: dict[tuple[str, str], dict[int, Rank]] = defaultdict(dict)
+    problems = []
+    with ThreadPoolExecutor(64) as pool:  # at once, so that the nodes show nearly one moment
+        for url, reply in [(url, pool.submit(scraped.fetch, url)) for url in urls]:
+            try:
+                for rank in reply.result():
+                    worlds[rank.run, rank.world][rank.rank] = rank
+            except ValueError as error:
+                problems.append(f"{url}: {error}")
+    jobs = []
+    for world in worlds.values():
+        scraped.complete_world(ranks := [rank for _, rank in sorted(world.items())])
+        jobs.append(_judge(ranks, True))
+    return jobs, problems
+
+
+def _judge(ranks: list[Rank], may_conclude: bool) -> Incident:
+    first, finding = ranks[0], diagnose(ranks)
+    job = Incident(run=first.run, world=first.world, attempt=first.attempt, ranks=tuple(ranks))
+    job.detected_at = time.time()
+    stalled = min(rank.stalled for rank in ranks)
+    if finding and finding.due and finding.conclusive and may_conclude:
+        job.cause, job.culprits = finding.cause, finding.culprits
+        job.summary, job.started_at = summarise(finding, ranks), job.detected_at - stalled
+    elif any(rank.ending for rank in ranks):
+        job.summary = "Being torn down"
+    elif stalled < _WORTH_MENTIONING:
+        job.summary = "Making progress"
+    else:
+        job.summary = f"No progress for {name_seconds(stalled)}, and no hang so far"
+        job.summary += f": {summarise(finding, ranks)}" if finding else ""
+    return job
+
+
+def _describe(job: Incident) -> str:
+    size = job.ranks[0].world_size
+    seen = f"{len(job.ranks)} of {size}" if len(job.ranks) < size else str(size)
+    title = f"{job.run}: {seen} rank{'s' * (size > 1)}, attempt {job.attempt}"
+    verdict = f"HANG ({job.cause}): {job.summary}" if job.cause else job.summary
+    faults = {f"Degraded: {why}" for rank in job.ranks for why in rank.faults.values()}
+    lines = [title, verdict, *rank_table(job.ranks), *sorted(faults)]
+    return "".join(f"{printable(line)}\n" for line in lines)
