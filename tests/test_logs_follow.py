@@ -34,7 +34,7 @@ def until(log, condition):
 def test_a_log_that_is_not_there_yet(path):
     log = Followed(path)
     assert log.step is None and log.fault == f"cannot read {path}: No such file or directory"
-    assert "no line is a step of Megatron-LM, Transformers" in log.add("starting\n").fault
+    assert "no step line so far (tried Megatron-LM, Transformers" in log.add("starting\n").fault
     log.add(megatron(1) + megatron(2) + megatron(3))
     assert (log.counts, log.total, log.fault, log.idle_for) == ((3, 3, 0), 5000, "", 0)
 

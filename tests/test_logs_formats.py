@@ -8,6 +8,7 @@ from exporter.watcher.logs.options import LogError
 from tests.support.training_logs import RECORDED, Followed, bar, changes, inner, megatron, steps
 
 LOSS = "{'loss': '3.02', 'epoch': '0.75'}\n"
+END = "{'train_runtime': '3.7'}\n"
 DLROVER = r"^\s+\[(\d{4}\-\d{2}\-\d{2} \d{2}:\d{2}:\d{2})\]\s+iteration\s+(\d+)\/\s+(\d+)\s+\|"
 RECORDINGS = {
     "transformers": [(step, 12) for step in range(1, 13)],
@@ -122,6 +123,11 @@ def test_real_logs_however_they_were_saved(name, copy, tmp_path):
     assert log.step_backs == name.endswith("resumed")
 
 
+def test_losses_that_torchrun_copies_late_belong_to_the_training():
+    assert steps((RECORDED / "transformers-torchrun.log").read_bytes()) == list(range(1, 13))
+    assert steps(f"0: {sweep(3, 9)}\n0: {sweep(5, 1)}\n0: {LOSS}") == [1, 2, 3]
+
+
 @pytest.mark.parametrize("name", ["transformers", "transformers-resumed"])
 def test_standard_error_alone_is_enough_for_transformers(name):
     data = re.sub(rb"\{'.*\}\n", b"", (RECORDED / f"{name}.log").read_bytes())
@@ -141,7 +147,7 @@ def sweep(total, seconds, upto=None):
         pytest.param(sweep(3, 9) + "\n" + sweep(5, 1), [1, 2, 3], id="evaluation last"),
         pytest.param(sweep(3, 9) + LOSS + sweep(5, 99), [1, 2, 3], id="long evaluation last"),
         pytest.param(sweep(9, 9, 2) + sweep(4, 99) + bar(3, 9, 102), [1, 2, 3], id="no cursor-up"),
-        pytest.param(sweep(3, 3) + LOSS + sweep(3, 3) + LOSS, [1, 2, 3] * 2, id="second run"),
+        pytest.param(sweep(3, 3) + END + sweep(3, 3) + LOSS, [1, 2, 3] * 2, id="second run"),
         pytest.param(sweep(9, 9, 2) + LOSS + sweep(7, 7, 1) + LOSS, [1, 2, 1], id="new total"),
         pytest.param(sweep(9, 9, 2) + "\n" + sweep(9, 9, 1), [1, 2, 1], id="from scratch"),
         pytest.param(sweep(4, 0, 2) + bar(9, 9, 99, "Map: "), [1, 2], id="labelled"),
@@ -157,7 +163,7 @@ def test_the_training_bar_is_told_from_the_others(text, expected):
 def test_transformers_is_finished_when_it_stops_early(tmp_path):
     log = Followed(tmp_path / "log").add(sweep(9, 9, 4) + LOSS)
     assert not log.finished
-    assert log.add("{'train_runtime': '3.7'}\n" + bar(4, 9, 5) + "\n" + sweep(9, 1)).finished
+    assert log.add(END + bar(4, 9, 5) + "\n" + sweep(9, 1)).finished
     assert log.counts == (4, 4, 0)
 
 
@@ -184,6 +190,12 @@ def test_lightning_is_finished_when_its_bar_closes_and_not_at_an_epochs_end(tmp_
     assert not log.add(inner(1, 7)).finished
     assert not log.add(epoch(1, 5, 5) + "a warning\n").finished
     assert log.add(epoch(2, 5, 5) + "\n").finished
+
+
+def test_lightnings_last_word_may_overtake_its_last_drawing(tmp_path):
+    log = Followed(tmp_path / "log").add(epoch(2, 4, 5) + "\n`Trainer.fit` stopped: done\n")
+    assert log.add(epoch(2, 5, 5)).finished
+    assert not log.add("\nGPU available: True\n" + epoch(3, 1, 5)).finished
 
 
 @pytest.mark.parametrize("prefix", ["[rank{}]:", "[default{}]:", " {}: ", "0: [default{}]:"])

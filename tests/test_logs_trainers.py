@@ -49,10 +49,11 @@ def test_a_crash_and_a_resume(tmp_path, trainer, crash, total):
 
 
 @pytest.mark.slow
-def test_transformers_behind_torchruns_prefixes(tmp_path):
+@pytest.mark.parametrize(("trainer", "total"), [("transformers", 12), ("lightning", 15)])
+def test_behind_torchruns_prefixes(tmp_path, trainer, total):
     torchrun = ["-m", "torch.distributed.run", "--nnodes=1", "--nproc-per-node=1", "--tee=3"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", f"--log-dir={tmp_path}"]
-    log = train(Followed(tmp_path / "train.log", step_rank=0), "transformers", launcher=torchrun)
+    log = train(Followed(tmp_path / "train.log", step_rank=0), trainer, launcher=torchrun)
     assert b"[default0]:" in log.path.read_bytes()
-    assert steps(log.path.read_bytes()) == list(range(1, 13))
-    assert (log.step, log.step_backs, log.finished) == (12, 0, True)
+    assert steps(log.path.read_bytes()) == list(range(1, total + 1))
+    assert (log.step, log.step_backs, log.finished) == (total, 0, True)

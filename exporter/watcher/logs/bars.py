@@ -46,28 +46,34 @@ class LightningTrack(Track):
     def __init__(self, step_rank: int | None) -> None:
         super().__init__("Lightning", step_rank)
         self._epochs = Epochs()
-        self._stopped = False
+        self._closed = False
+        self._stopped = False  # said on stderr, so it may overtake the last drawings on stdout
 
     @property
     def finished(self) -> bool:
-        return self._stopped or super().finished
+        return self._closed or self._stopped or super().finished
 
     def read(self, line: Line, bar: Bar | None) -> None:
         if bar and (epoch := _EPOCH.search(bar.label)):
             self._draw(line, bar, int(epoch[1]), int(epoch[2] or -1))
         elif bar and line.nested:
-            self._stopped = False  # the line feed only made room for the validation bar
+            self._closed = False  # the line feed only made room for the validation bar
         elif bar and bar.label.startswith(("Testing", "Predicting")):
             self.ended = True
+        elif (bar and bar.label == "Training:") or "GPU available: " in line.text:
+            self._stopped = False
         if "`Trainer.fit` stopped" in line.text:
-            self.ended = True
+            self._stopped = True
 
     def _draw(self, line: Line, bar: Bar, epoch: int, last_epoch: int) -> None:
         # Early stopping prints nothing, but the bar keeps its line until training ends.
-        self._stopped = line.closes and bar.bare and bar.done == bar.total
+        self._closed = line.closes and bar.bare and bar.done == bar.total
         if bar.done:  # between epochs it is drawn empty, still with the old epoch's label
             total = (last_epoch + 1) * bar.total if bar.total and last_epoch >= 0 else None
-            self.move(self._epochs.step(epoch, bar.done, bar.total), total, line)
+            before = self.step or 0
+            step = self._epochs.step(epoch, bar.done, bar.total)
+            if self.move(step, total, line) and step < before:
+                self._stopped = False
 
 
 @dataclass
@@ -121,9 +127,21 @@ class TransformersTrack(Track):
             self._draw(line, bar, bar.total)
         if "{" not in line.text or not (logged := _LOSS.search(line.text)):
             return False
+        if self._is_late(line):
+            self._latest = self._training
         self._logs_loss |= self._confirm()
         self.ended |= logged[1] == "train_runtime"  # also when it stops early
         return True
+
+    def _is_late(self, line: Line) -> bool:
+        """Losses go to stdout and bars to stderr, and a launcher copies the two apart."""
+        training, latest = self._training, self._latest
+        if not training or not self.at_total or self.ended:
+            return False
+        if training.confirmed or latest is None:
+            return training.confirmed
+        brief = latest.done == latest.total and latest.seconds < training.seconds
+        return brief and bool(line.writer)
 
     def _draw(self, line: Line, bar: Bar, total: int) -> None:
         sweep = training = self._training = self._training or _Sweep(total)

@@ -36,7 +36,7 @@ def write_steps(
 def _read_all(log: IO[bytes], reader: Reader) -> None:
     splitter, data = Splitter(), log.read(CHUNK)
     if not data:
-        raise LogError(f"it is empty, so {reader.explain_no_step()}")
+        raise LogError(f"it is empty: {reader.explain_no_step()}")
     decoder = decoder_for(data)
     while data:
         for line in splitter.feed(decoded(decoder, data)):

@@ -51,7 +51,7 @@ class Reader:
             reason = f"no line matches --step-pattern {self.pattern.source}"
         else:
             names = ", ".join(track.name for track in self.tracks)
-            reason = f"no line is a step of {names}; describe the line with --step-pattern"
+            reason = f"no step line so far (tried {names}; another trainer needs --step-pattern)"
         if self._other_ranks:
             ranks = format_ranks(self._other_ranks)[:200]
             which = "also has" if self._rank_seen else "has only"
