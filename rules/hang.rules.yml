@@ -5,6 +5,8 @@
 # A job is (run, world). Pushed series outlive their sender, so a gauge counts only when it is
 # joined to a live rank. `attempt` and `instance` tell a rank's old series from its new ones;
 # they are never compared between nodes, and either may be absent.
+#
+# Each selector that matches every rank costs about 0.1 s at 16,384 ranks, so there are few.
 groups:
   - name: hang-exporter
     rules:
@@ -42,18 +44,13 @@ groups:
           * (count by (run, world) (hang:watcher:live) > bool 1)
 
       # ---- The ranks.
-      # When each rank of a watcher that no longer reports was last heard.
-      - record: hang:rank:silent_since
+      # Ranks that were live, and whose watcher no longer reports while others of the job do.
+      - record: hang:rank:silent
         expr: >
-          (
-            max by (run, world, attempt, instance, host, rank)
-              (hang:rank:quiet_seconds
-               unless on (run, world, attempt, instance, host) hang:watcher:oldest_heartbeat) * 0
-            + on (run, world, attempt, instance, host) group_left ()
-              max by (run, world, attempt, instance, host) (hang:watcher:heard_at)
-            or (hang:rank:silent_since and on (run, world) hang:job:missing_ranks
-                unless on (run, world, rank) hang:rank:quiet_seconds)
-          )
+          group by (run, world, attempt, instance, host, rank) (
+            (hang:rank:quiet_seconds
+             or on (run, world, rank) (hang:rank:silent and on (run, world) hang:job:missing_ranks))
+            unless on (run, world, attempt, instance, host) hang:watcher:oldest_heartbeat)
           and on (run, world) hang:watcher:live
       # One series a live rank, with its state and host.
       - record: hang:rank:quiet_seconds
@@ -71,7 +68,8 @@ groups:
       - record: hang:job:stalled_seconds
         expr: >
           min by (run, world) (pytorch_rank_stalled_seconds
-            and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state!~"dead|finished"})
+            and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat
+            unless on (run, world, rank) hang:rank:quiet_seconds{state=~"dead|finished"})
       - record: hang:job:ending
         expr: >
           max by (run, world)
@@ -93,7 +91,7 @@ groups:
             group_left (group, seq, op, signature, size, peer, pair, partial)
           0 * topk by (run, world, attempt, instance, rank) (1, pytorch_rank_pending)
       - record: hang:wait:ranks
-        expr: count by (run, world, group, seq, op, signature, size, pair) (hang:rank:waiting)
+        expr: count by (run, world, group, seq, op, signature, size) (hang:rank:waiting)
       - record: hang:job:longest_wait_seconds
         expr: max by (run, world) (hang:rank:waiting)
       # Ranks that wait for nobody while somebody waits for them: they are behind in a group or
@@ -106,8 +104,9 @@ groups:
               (pytorch_group_position
                and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state!~"running|waiting"})
               < on (run, world, group) group_left ()
-              max by (run, world, group) (pytorch_rank_pending_position
-                + on (run, world, attempt, instance, rank) group_left (group) 0 * hang:rank:waiting)
+              (max by (run, world, group) (pytorch_rank_pending_position
+                 and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat)
+               and on (run, world, group) hang:wait:ranks{seq!="-1"})
               or label_replace(count by (run, world, peer) (hang:rank:waiting{peer!=""}),
                 "rank", "$1", "peer", "(.*)"))
           )
@@ -124,17 +123,25 @@ groups:
         expr: >
           max by (run, world, attempt, instance, rank) (pytorch_rank_phase
             >= on (run, world, attempt, instance, host) group_left () hang:watcher:oldest_heartbeat)
+      # The culprits' limit or, with none, everyone's.
       - record: hang:job:idle_limit_seconds
         expr: >
-          max by (run, world) (pytorch_rank_idle_limit_seconds and on (run, world, attempt, instance, rank) (
-            (hang:rank:awaited or on (run, world) hang:rank:quiet_seconds{state!~"running|dead|finished"})
-            or hang:rank:in_phase))
+          max by (run, world) (pytorch_rank_idle_limit_seconds
+            and on (run, world, attempt, instance, rank) (
+              hang:rank:awaited
+              or on (run, world) hang:rank:quiet_seconds{state!~"running|dead|finished"}
+              or hang:rank:in_phase))
+      # The waiters' limit, which follows their group's timeout. A phase sets both limits.
       - record: hang:job:busy_limit_seconds
         expr: >
-          max by (run, world) (pytorch_rank_busy_limit_seconds
-            and on (run, world, attempt, instance, rank) hang:rank:in_phase)
-          or min by (run, world) (pytorch_rank_busy_limit_seconds and on (run, world, attempt, instance, rank)
-            (hang:rank:waiting or on (run, world) hang:rank:quiet_seconds{state=~"idle|busy|gil_held"}))
+          max by (run, world) (
+            label_replace(hang:job:idle_limit_seconds, "of", "phase", "", "")
+              and on (run, world) hang:rank:in_phase
+            or min by (run, world) (pytorch_rank_busy_limit_seconds
+              and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat
+              unless on (run, world, rank) (
+                (hang:rank:awaited or hang:rank:quiet_seconds{state=~"dead|finished"})
+                unless on (run, world, rank) hang:rank:in_phase)))
       # Jobs with missing ranks, whose other nodes have been heard again since. When a whole job
       # vanishes, or monitoring comes back, the nodes also go and come one after another.
       - record: hang:job:partly_silent
@@ -153,8 +160,10 @@ groups:
           hang:job:quiet_seconds >= hang:job:idle_limit_seconds >= hang:job:skew_seconds
           unless (hang:job:missing_ranks unless (
             hang:job:partly_silent
-            and count by (run, world) (hang:rank:silent_since) >= hang:job:missing_ranks
-            and time() - max by (run, world) (hang:rank:silent_since) >= hang:job:idle_limit_seconds))
+            and count by (run, world) (hang:rank:silent) >= hang:job:missing_ranks
+            unless time() - max by (run, world)
+              (hang:watcher:heard_at and on (run, world, attempt, instance, host) hang:rank:silent)
+              < hang:job:idle_limit_seconds))
       - record: hang:job:proof_seconds
         expr: clamp_min(hang:job:skew_seconds, scalar(hang:threshold:proof_seconds))
 
@@ -163,17 +172,23 @@ groups:
         expr: >
           hang:wait:ranks and on (run, world, group, seq)
           count by (run, world, group, seq) (hang:wait:ranks{seq!~"0|-1"}) > 1
+      # Two ranks that wait for each other in send or recv. The value is how many of them send.
+      - record: hang:pair:senders
+        expr: >
+          sum by (run, world, group, pair) (
+            hang:rank:waiting{op="send", pair!="", partial=""} * 0 + 11
+            or hang:rank:waiting{op="recv", pair!="", partial=""} * 0 + 10) - 20 >= 0
+      - record: hang:pair:head_on
+        expr: hang:pair:senders != 1
       # Every member is in the group, or a send has met its recv, or may have.
       - record: hang:group:all_inside
         expr: >
-          count by (run, world, group) (
-            count_values by (run, world, group) ("size", sum by (run, world, group) (hang:wait:ranks{seq!="-1"}))
+          group by (run, world, group) (
+            count_values by (run, world, group)
+              ("size", sum by (run, world, group) (hang:wait:ranks{seq!="-1"}))
               and on (run, world, group, size) hang:wait:ranks
-            or count by (run, world, group, pair) (hang:wait:ranks{pair!=""}) > 1
+            or hang:pair:senders == 1
             or hang:rank:waiting{seq="-1", partial="1"})
-      # Two ranks both send to each other, or both receive.
-      - record: hang:wait:head_on
-        expr: count by (run, world, group, seq, signature, pair) (hang:rank:waiting{pair!="", partial=""}) > 1
       - record: hang:job:all_waiting
         expr: >
           hang:job:quiet_seconds >= hang:job:proof_seconds
@@ -197,14 +212,17 @@ groups:
             > on (run, world) group_left ()
               sum by (run, world) (hang:state:ranks or hang:job:missing_ranks)
             or (hang:wait:mismatched and on (run, world) (hang:job:all_waiting or hang:job:overdue)))
+      # The smallest sets of ranks that wait in the same thing. A send or recv is a set of one.
       - record: hang:wait:suspect
         labels: {cause: cycle}
         expr: >
           (
-            hang:wait:head_on
+            (hang:wait:ranks{seq="-1"} and on (run, world, group) hang:pair:head_on)
             or on (run, world) (
-              hang:wait:ranks == on (run, world) group_left () min by (run, world) (hang:wait:ranks)
-              unless on (run, world) (hang:group:all_inside or hang:state:ranks{state!="waiting"}))
+              (hang:wait:ranks{seq="-1"} or hang:wait:ranks == 1)
+              or on (run, world)
+                hang:wait:ranks == on (run, world) group_left () min by (run, world) (hang:wait:ranks)
+            ) unless on (run, world) (hang:group:all_inside or hang:state:ranks{state!="waiting"})
           )
           and on (run, world) (
             hang:job:overdue{limit="busy"}
@@ -213,10 +231,23 @@ groups:
                      unless on (run, world) (hang:rank:in_phase or hang:rank:waiting{partial="1"})))
                 unless on (run, world) hang:job:computing))
           unless on (run, world) (hang:wait:mismatched or hang:rank:awaited or hang:job:missing_ranks)
+      - record: hang:wait:suspect
+        labels: {cause: transport}
+        expr: >
+          hang:wait:ranks and on (run, world, group) hang:group:all_inside
+          and on (run, world) hang:job:overdue
+          unless on (run, world)
+            (hang:wait:mismatched or hang:rank:awaited or hang:job:missing_ranks or hang:pair:head_on)
+      - record: hang:rank:in_suspect_wait
+        expr: >
+          hang:rank:waiting
+          + on (run, world, group, seq, signature, size) group_left (cause) 0 * hang:wait:suspect
+      # The first cause that has suspects wins: those of a wait, then `absent`, then `stalled`.
       - record: hang:rank:suspect
         expr: >
-          hang:rank:waiting + on (run, world, group, seq, signature, pair) group_left (cause)
-            0 * hang:wait:suspect
+          (hang:rank:in_suspect_wait{cause="cycle"} and on (run, world, group, pair) hang:pair:head_on)
+          or on (run, world) hang:rank:in_suspect_wait{cause!="transport"}
+          or on (run, world) topk by (run, world, host) (1, hang:rank:in_suspect_wait{cause="transport"})
 
           or on (run, world) label_replace(
             (hang:rank:awaited{state=~"dead|stopped|finished"}
@@ -225,21 +256,14 @@ groups:
             or on (run, world) (
               (hang:rank:awaited
                or on (run, world) (
-                 label_replace(hang:rank:silent_since * 0 or on (run, world) hang:job:missing_ranks * 0,
+                 label_replace(hang:rank:silent * 0 or on (run, world) hang:job:missing_ranks * 0,
                    "state", "silent", "", "")
                  and on (run, world) hang:job:missing_ranks)
                or on (run, world) (hang:rank:quiet_seconds{state!~"running|waiting"}
-                 unless on (run, world) (hang:group:all_inside or hang:wait:head_on)))
+                 unless on (run, world) hang:pair:head_on))
               and on (run, world) hang:job:overdue
               and on (run, world) hang:job:longest_wait_seconds),
             "cause", "absent", "", "")
-
-          or on (run, world) label_replace(
-            topk by (run, world, host) (1,
-              hang:rank:waiting and on (run, world, group) (
-                hang:group:all_inside and on (run, world) hang:job:overdue
-                unless on (run, world) hang:wait:head_on)),
-            "cause", "transport", "", "")
 
           or on (run, world) label_replace(
             hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
@@ -288,7 +312,7 @@ groups:
           or on (run, world, rank) (hang:job:named_rank and on (run, world) hang:job:still_hung)
           or on (run, world) (
             label_replace(label_replace(
-              0 * topk by (run, world) (scalar(hang:threshold:named_ranks), hang:rank:suspect)
+              0 * topk by (run, world) (16, hang:rank:suspect)
               + on (run, world, rank) group_left (site, function, trace_id)
                 0 * (hang:rank:site or on (run, world, rank) count by (run, world, rank) (hang:rank:suspect)),
               "order", "0000000$1", "rank", "(.*)"), "order", "$1", "order", ".*(.{7})")
@@ -309,7 +333,7 @@ groups:
             {{- range $named }}{{ if and .Labels.site (not $first.Labels.site) }}{{ $first = . }}{{ end }}{{ end -}}
             {{- with $first.Labels -}}
               {{- if eq .cause "transport" -}}
-                Every member of {{ .group }} is inside {{ .op }}, and it does not complete
+                No culprit: every member of {{ .group }} is stuck inside {{ .op }}
               {{- else if not .rank -}}
                 Ranks that have never reported are holding up the others
               {{- else -}}

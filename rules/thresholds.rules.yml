@@ -17,9 +17,6 @@ groups:
       # A watcher is silent after two of its usual intervals and this long.
       - record: hang:threshold:grace_seconds
         expr: vector(10)
-      # A page names this many ranks and counts the rest.
-      - record: hang:threshold:named_ranks
-        expr: vector(16)
 
       # A straggler spends less than this fraction of the median rank's time in collectives...
       - record: hang:threshold:straggler_ratio

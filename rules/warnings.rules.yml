@@ -90,7 +90,7 @@ groups:
         expr: >
           count by (run, component)
             (hang_exporter_failing == 1 and on (run, world, attempt, instance) hang:watcher:live)
-        for: 2m
+        for: 5m # longer than a watcher that has gone still counts as live
         labels:
           severity: warning
         annotations:

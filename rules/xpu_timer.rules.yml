@@ -35,7 +35,7 @@ groups:
         annotations:
           summary: xpu_timer reports a hang on all but {{ printf "%.0f" $value }} of the ranks. Suspect those.
           suspects: >-
-            {{- range $i, $each := printf "topk(scalar(hang:threshold:named_ranks), hang:xpu_timer:rank{run=%q} == 0)" $labels.run | query | sortByLabel "rank" -}}
+            {{- range $i, $each := printf "topk(16, hang:xpu_timer:rank{run=%q} == 0)" $labels.run | query | sortByLabel "rank" -}}
               {{- if $i }}, {{ end }}{{ .Labels.rank }}{{ with .Labels.pod_name }} ({{ . }}){{ end }}
             {{- end -}}
           runbook_url: '{{ range query "hang:runbooks" }}{{ .Labels.base }}{{ end }}TrainingPartlyHung.md'

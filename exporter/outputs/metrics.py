@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from exporter.diagnosis.model import Group, Histogram, Rank
+from exporter.diagnosis.model import Group, Histogram, Rank, WaitCounter
 from exporter.ranges import parse_ranks
 
 MERGE_ABOVE = 256  # in a larger world, histograms are merged by node
@@ -148,7 +148,8 @@ def _stall(rank: Rank, heartbeat: float) -> Iterator[_Point]:
     if rank.waits:
         wait = rank.waits[0]
         yield PENDING, _wait_labels(rank), heartbeat
-        yield PENDING_POSITION, {}, wait.seq
+        if wait.seq >= 0:
+            yield PENDING_POSITION, {"group": wait.group}, wait.seq
         if group := rank.groups.get(wait.group):
             yield TIME_LEFT, {}, group.timeout - wait.age
     elif rank.state != "running":
@@ -194,12 +195,19 @@ def _counters(rank: Rank, large: bool) -> Iterator[_Point]:
     if large and rank.groups:
         yield SECONDS, {}, sum(map(_seconds, rank.groups.values()))
     for name, counter in rank.wait_counters.items():
-        if large and name.startswith("pytorch.") and "dump" not in name.lower():
-            continue  # torch has dozens, and a large job pays for each on every rank
+        if large and not _is_worth_its_series(name, counter):
+            continue
         labels = {"counter": name}
         yield WAIT_BUSY, labels, counter.busy_seconds
         yield WAIT_CALLS, labels, counter.calls
         yield WAIT_ACTIVE, labels, counter.active
+
+
+def _is_worth_its_series(name: str, counter: WaitCounter) -> bool:
+    """torch has dozens of counters, and a large job pays for each on every rank."""
+    if not name.startswith(("pytorch.", "hang_exporter.")):
+        return True
+    return "dump" in name.lower() and counter.active > 0
 
 
 def _seconds(group: Group) -> float:

@@ -1,0 +1,204 @@
+"""How long the rules take, and how many series a rank costs, on a real Prometheus.
+
+    python -m benchmarks.rules_scale --ranks 1024 4096 16384
+    python -m benchmarks.rules_scale --ranks 16384 --groups 20
+
+Each simulated node of 8 ranks is a scrape target whose page comes from the product's metric code.
+The job runs for --healthy seconds, then one rank stops and all the others wait for it.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from prometheus_client.utils import floatToGoString
+
+from exporter.board import BUCKETS
+from exporter.diagnosis.model import Group, Histogram, Operation, Rank, WaitCounter
+from exporter.outputs.metrics import samples
+from exporter.outputs.prometheus import render
+from exporter.ranges import format_ranks
+from tests.support.servers import Prometheus
+from tests.support.waiting import wait_for
+
+NODE = 8
+# These stand in a node's page for values that grow, and are replaced at each scrape.
+HEARTBEAT, STUCK_FOR, COLLECTIVE_SECONDS = 1111.5, 2222.5, 3333.5
+HISTOGRAM = Histogram((1,) * (len(BUCKETS) + 1), (0.0,) * (len(BUCKETS) + 1))
+COUNTERS = ("pytorch.wait_counter.FlightRecorder__dump", "hang_exporter.dump.py_spy", "checkpoint")
+OPS = {
+    "default_pg": ("barrier",),
+    "tensor": ("all_gather", "reduce_scatter"),
+    "pipeline": ("send", "recv"),
+    "data": ("all_reduce",),
+}
+
+
+def groups_of(number: int, size: int, count: int) -> dict[str, Group]:
+    """Tensor parallel in a node, 8 pipeline stages, data parallel in a stage, then more kinds."""
+    stage = size // 8
+    node, first = number - number % NODE, number - number % stage
+    layouts = {
+        "default_pg": range(size),
+        "tensor": range(node, node + NODE),
+        "pipeline": range(number % stage, size, stage),
+        "data": range(first + number % NODE, first + stage, NODE),
+    }
+    layouts |= {f"extra{each}": layouts["tensor"] for each in range(count - len(layouts))}
+    groups = {}
+    for kind, ranks in layouts.items():
+        members = f"{ranks[0]}-{ranks[-1]}/{ranks.step}" if len(ranks) > 8 else format_ranks(ranks)
+        name = kind if kind == "default_pg" else f"{kind}[{members}]"
+        latency = dict.fromkeys(OPS.get(kind, ("all_reduce",)), HISTOGRAM)
+        groups[kind] = Group(name, members, 411, 411, 411, 600, latency, dict(latency))
+    once = Histogram(HISTOGRAM.counts, (COLLECTIVE_SECONDS, *HISTOGRAM.sums[1:]))
+    groups["default_pg"].latency["barrier"] = once
+    return groups
+
+
+def simulated(number: int, size: int, count: int, culprit: int | None) -> Rank:
+    groups = groups_of(number, size, count)
+    rank = Rank(
+        rank=number, run="scale", world="29500", world_size=size, host=f"node-{number // NODE}",
+        step=411, steps=411, can_stall=True, step_duration=HISTOGRAM,
+        groups={group.name: group for group in groups.values()},
+        wait_counters=dict.fromkeys(COUNTERS, WaitCounter(calls=1)),
+    )  # fmt: skip
+    if culprit is None:
+        return rank
+    rank.quiet = rank.stalled = STUCK_FOR
+    rank.trace_id = f"{number // NODE:032x}"
+    if number == culprit:
+        rank.state, rank.site, rank.function = "idle", "/job/data.py:88", "load"
+        return rank
+    stage = size // 8
+    if number // NODE == culprit // NODE:
+        wait = Operation(groups["tensor"].name, "all_gather", 412)
+    elif number // stage == culprit // stage:
+        wait = Operation(groups["data"].name, "all_reduce", 412)
+    else:
+        towards = number + (stage if number < culprit else -stage)
+        wait = Operation(groups["pipeline"].name, "recv", -1, root=towards)
+    rank.state, rank.site, rank.waits, rank.pending = (
+        "waiting",
+        "/job/train.py:61",
+        (wait,),
+        (wait,),
+    )
+    return rank
+
+
+class Fleet(ThreadingHTTPServer):
+    request_queue_size = 1024
+
+    def __init__(self, size: int, count: int, culprit: int) -> None:
+        super().__init__(("127.0.0.1", 0), _Scrape)
+        self.started_at, self.hung_at = time.time(), 0.0
+        self.healthy, self.hung = (
+            [
+                render(
+                    samples([simulated(n + i, size, count, who) for i in range(NODE)], HEARTBEAT)
+                )
+                for n in range(0, size, NODE)
+            ]
+            for who in (None, culprit)
+        )
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def page(self, node: int) -> bytes:
+        now = time.time()
+        page = (self.hung if self.hung_at else self.healthy)[node]
+        for mark, value in (
+            (HEARTBEAT, now),
+            (STUCK_FOR, now - self.hung_at),
+            (COLLECTIVE_SECONDS, ((self.hung_at or now) - self.started_at) / 5),
+        ):
+            page = page.replace(f" {mark}\n".encode(), f" {floatToGoString(value)}\n".encode())
+        return page
+
+
+class _Scrape(BaseHTTPRequestHandler):
+    server: Fleet
+
+    def do_GET(self) -> None:
+        page = self.server.page(int(self.path[1:]))
+        self.send_response(200)
+        self.send_header("Content-Type", "text/plain; version=0.0.4")
+        self.end_headers()
+        self.wfile.write(page)
+
+    def log_message(self, *_: object) -> None:
+        pass
+
+
+def evaluation_seconds(prometheus: Prometheus, seconds: float, verbose: bool) -> float:
+    """The sum over the rule groups of each one's median time, during the next `seconds`."""
+    groups, rules = defaultdict(dict), defaultdict(dict)
+    for _ in range(int(seconds / 2)):
+        time.sleep(2)
+        for group in prometheus.api("rules")["groups"]:
+            groups[group["name"]][group["lastEvaluation"]] = group["evaluationTime"]
+            for index, rule in enumerate(group["rules"]):
+                rules[rule["name"], index][rule["lastEvaluation"]] = rule["evaluationTime"]
+    for (name, _), times in rules.items():
+        if verbose and (median := statistics.median(times.values())) > 0.02:
+            print(f"    {median:.2f} s  {name}")
+    return sum(statistics.median(times.values()) for times in groups.values())
+
+
+def measure(size: int, options: argparse.Namespace) -> bool:
+    culprit = size // 2 + 3
+    with (
+        Fleet(size, options.groups, culprit) as fleet,
+        tempfile.TemporaryDirectory() as folder,
+        Prometheus(folder, version=options.prometheus, interval=options.interval) as prometheus,
+    ):
+        address = f"127.0.0.1:{fleet.server_port}"
+        targets = [
+            {"targets": [address], "labels": {"__metrics_path__": f"/{n}", "instance": f"n{n}"}}
+            for n in range(size // NODE)
+        ]
+        (prometheus.folder / "targets" / "fleet.json").write_text(json.dumps(targets))
+        wait_for(lambda: prometheus.query(f"hang:state:ranks == {size}"), "every rank", 600, 2)
+        time.sleep(max(options.healthy - 60, 0))
+        healthy = evaluation_seconds(prometheus, 60, options.verbose)
+        false_alarms = prometheus.ever_fired()
+        fleet.hung_at = time.time()
+        (page,) = wait_for(lambda: prometheus.alerts("TrainingHung"), "the page", 600, 2)
+        hung = evaluation_seconds(prometheus, 60, options.verbose)
+        ((_, scraped),) = prometheus.query("sum(scrape_samples_scraped)")
+        ((_, recorded),) = prometheus.query('count({__name__=~"hang:.*"})')
+        errors = prometheus.rule_errors()
+        fleet.shutdown()
+    print(
+        f"{size} ranks, {options.groups} groups: rules take {healthy:.2f} s healthy and"
+        f" {hung:.2f} s hung; {scraped / size:.1f} scraped and {recorded / size:.1f} recorded"
+        f" series a rank\n  {page['annotations']['summary']}",
+        *false_alarms, *errors, flush=True,
+    )  # fmt: skip
+    return page["annotations"]["culprits"] == str(culprit) and not false_alarms and not errors
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1024, 4096, 16384])
+    parser.add_argument("--groups", type=int, default=4, help="groups a rank, 4 or more")
+    parser.add_argument("--interval", type=float, default=15, help="of scrapes and evaluations")
+    parser.add_argument("--healthy", type=float, default=300, help="300 fills the rate windows")
+    parser.add_argument("--prometheus", type=int, choices=(2, 3), default=2)
+    parser.add_argument("--verbose", action="store_true", help="show the slowest rules")
+    options = parser.parse_args()
+    if any(size % 128 or size <= 256 for size in options.ranks):
+        parser.error("--ranks must be multiples of 128 above 256")
+    right = [measure(size, options) for size in options.ranks]
+    return 0 if all(right) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,34 @@
+# xpu_timer reports a hang on some of a job's ranks.
+rule_files: [../*.rules.yml]
+evaluation_interval: 1m
+group_eval_order:
+  - hang-exporter-thresholds
+  - hang-exporter
+  - hang-exporter-warnings
+  - hang-exporter-slow-warnings
+  - hang-exporter-xpu-timer
+
+tests:
+  - name: the others are the suspects
+    interval: 1m
+    input_series:
+      - series: XPU_TIMER_COMMON_HANG{job_name="llm", rank="0", local_rank="0", pod_name="llm-0", ip="192.0.2.1"}
+        values: 0 1x9
+      - series: XPU_TIMER_COMMON_HANG{job_name="llm", rank="1", local_rank="0", pod_name="llm-1", ip="192.0.2.2"}
+        values: 0x10
+      - series: XPU_TIMER_COMMON_HANG{job_name="llm", rank="2", local_rank="0", pod_name="llm-2", ip="192.0.2.3"}
+        values: 0x10
+      - series: XPU_TIMER_COMMON_HANG{job_name="healthy", rank="0", local_rank="0", pod_name="healthy-0", ip="192.0.2.1"}
+        values: 0x10
+      - series: XPU_TIMER_COMMON_HANG{job_name="all", rank="0", local_rank="0", pod_name="all-0", ip="192.0.2.1"}
+        values: 1x10
+    alert_rule_test:
+      - {eval_time: 5m, alertname: TrainingPartlyHung, exp_alerts: []}
+      - eval_time: 6m
+        alertname: TrainingPartlyHung
+        exp_alerts:
+          - exp_labels: {run: llm, world: xpu_timer, severity: warning}
+            exp_annotations:
+              summary: 'xpu_timer reports a hang on all but 2 of the ranks. Suspect those.'
+              suspects: '1 (llm-1), 2 (llm-2)'
+              runbook_url: 'rules/runbooks/TrainingPartlyHung.md'

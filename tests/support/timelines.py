@@ -1,0 +1,136 @@
+"""Simulated jobs, through the product's metric code, as input for `promtool test rules`."""
+
+import math
+import subprocess
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+import yaml
+
+from exporter.diagnosis.model import Group, Operation, Rank
+from exporter.outputs.metrics import samples
+from tests.support.servers import ROOT, program
+
+FAULT = 240  # late enough for every watcher to have been heard at any interval
+END = 900
+ROUTES = ("scrape", "collector", "otlp")
+RULE_FILES = sorted((ROOT / "rules").glob("*.rules.yml"))
+
+
+def collective(op="all_reduce", seq=31, group="default_pg"):
+    return Operation(group, op, seq)
+
+
+def transfer(op, peer):
+    return Operation("default_pg", op, -1, root=peer)
+
+
+@dataclass
+class Spell:
+    """A time without progress. `doing` is a state, or the operations that the rank waits in."""
+
+    doing: object
+    start: float = FAULT
+    end: float = math.inf
+    stalled_since: float | None = None
+    facts: dict = field(default_factory=dict)
+
+
+def spell(doing, start=FAULT, end=math.inf, stalled_since=None, **facts):
+    return Spell(doing, start, end, stalled_since, facts)
+
+
+@dataclass
+class Node:
+    """A watcher. `ranks` maps each rank to its spells; outside them it runs."""
+
+    ranks: dict
+    start: float = 0
+    end: float = math.inf
+    gaps: tuple = ()  # (start, end) of times when its reports are lost
+    late: float = 0.0  # by how much of an interval its reports precede the evaluations
+    clock: float = 0.0  # its clock's error
+    facts: dict = field(default_factory=dict)
+
+    def reports(self, now):
+        return self.start <= now < self.end and not any(a <= now < b for a, b in self.gaps)
+
+    def snapshot(self, now, **common):
+        return [
+            _rank_at(now, Rank(rank=number, can_stall=True, **common | self.facts), spells)
+            for number, spells in self.ranks.items()
+        ]
+
+
+def _rank_at(now, rank, spells):
+    rank.groups = {"default_pg": Group("default_pg", f"0-{rank.world_size - 1}", 30), **rank.groups}
+    spells = spells if isinstance(spells, list) else [spells]
+    current = next((each for each in spells if each.start < now <= each.end), None)
+    if current is None:
+        return rank
+    rank.stalled = now - (current.stalled_since or current.start)
+    rank.quiet = 0 if current.doing == "busy" else now - current.start
+    if isinstance(current.doing, str):
+        rank.state = current.doing
+    else:
+        waits = current.doing if isinstance(current.doing, tuple) else (current.doing,)
+        rank.state, rank.waits, rank.pending = "waiting", waits, waits
+        for wait in waits:
+            if wait.seq > 0:
+                rank.groups[wait.group] = replace(rank.groups[wait.group], position=wait.seq)
+    if rank.stalled >= 2 and rank.state not in ("dead", "finished"):
+        rank.site, rank.function = f"/job/train.py:{10 + rank.rank}", "main"
+    return replace(rank, **current.facts)
+
+
+def input_series(run, nodes, route, interval):
+    """What Prometheus would store. Only a scrape marks a series that has gone as stale; the
+    Collector serves it on for five minutes, and a pushed one just gets no more samples."""
+    size = len({number for node in nodes for number in node.ranks})
+    series, ticks = defaultdict(dict), range(END // interval + 1)
+    for index, node in enumerate(nodes):
+        for tick in ticks:
+            now = (tick - node.late) * interval
+            if not node.reports(now):
+                continue
+            ranks = node.snapshot(now, run=run, world="1", world_size=size, host=f"node-{index}")
+            for metric, labels, value in samples(ranks, 1.7e9 + node.clock + now):
+                if "_rank_" in metric.name or metric.name.endswith(("world_size", "position")):
+                    series[metric.name, index, tuple(labels.items())][tick] = value
+    for (name, index, labels), values in series.items():
+        words, last = [], -math.inf
+        for tick in ticks:
+            last = tick if tick in values else last
+            if tick == last or (route == "collector" and (tick - last) * interval <= 300):
+                words.append(str(values[last]))
+            else:
+                words.append(
+                    "stale" if route != "otlp" and words and words[-1][0] not in "_s" else "_"
+                )
+        pairs = ", ".join(f'{k}="{v}"' for k, v in (*labels, ("instance", f"watcher-{index}")))
+        yield {"series": f"{name}{{{pairs}}}", "values": " ".join(words)}
+
+
+def expect(expression, at, *label_sets, value=1):
+    """A check that the expression gives exactly these series at this second."""
+    rows = ("{" + ",".join(f'{k}="{v}"' for k, v in each.items()) + "}" for each in label_sets)
+    wanted = [{"labels": row, "value": value} for row in rows]
+    return {"expr": expression, "eval_time": f"{int(at)}s", "exp_samples": wanted}
+
+
+def run_promtool(promtool, *files):
+    result = subprocess.run(
+        [program(promtool), "test", "rules", *files], capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, (result.stdout + result.stderr)[-8000:]
+
+
+def check_rules(promtool, folder, interval, series, checks):
+    test = {
+        "rule_files": [str(ROOT / "rules" / f"{n}.rules.yml") for n in ("thresholds", "hang")],
+        "evaluation_interval": f"{interval}s",
+        "group_eval_order": ["hang-exporter-thresholds", "hang-exporter"],
+        "tests": [{"interval": f"{interval}s", "input_series": series, "promql_expr_test": checks}],
+    }
+    (path := folder / "test.yml").write_text(yaml.dump(test, Dumper=yaml.CSafeDumper, width=-1))
+    run_promtool(promtool, path)
