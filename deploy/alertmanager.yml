@@ -21,6 +21,10 @@ inhibit_rules:
   - source_matchers: ['alertname="TrainingHung"']
     target_matchers: ['severity="warning"', 'alertname=~"Training.*|HangExporter.*"']
     equal: [run]
+  # A job whose log is followed as well as its ranks would page again when the log's limit ends.
+  - source_matchers: ['alertname="TrainingHung"', 'world!="log"']
+    target_matchers: ['alertname="TrainingHung"', 'world="log"']
+    equal: [run]
 
 receivers:
   # With no integration, an alert shows only in Alertmanager's own page. For example:

@@ -50,7 +50,8 @@ groups:
           runbook_url: '{{ range query "hang:runbooks" }}{{ .Labels.base }}{{ end }}TrainingSlowedDown.md'
 
       # The watcher counts step backs across torchrun's restarts, which may change `world`.
-      # After a requeue there is a new watcher, and only the step number tells.
+      # After a requeue there is a new watcher, and only the step number tells. In a log the
+      # number can also fall at a new progress bar, so there only the count is trusted.
       - record: hang:run:step_backs
         expr: >
           max by (run) (pytorch_step_backs_total{rank="0"}
@@ -59,7 +60,7 @@ groups:
         expr: >
           max by (run) (hang:job:step) and on (run) (
             hang:run:step_backs > min_over_time(hang:run:step_backs[10m])
-            or (hang:job:step < max_over_time(hang:job:step[10m])))
+            or (hang:job:step{world!="log"} < max_over_time(hang:job:step[10m])))
         labels:
           severity: warning
         annotations:

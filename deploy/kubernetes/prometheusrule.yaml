@@ -388,7 +388,7 @@ spec:
       expr: |
         max by (run) (hang:job:step) and on (run) (
           hang:run:step_backs > min_over_time(hang:run:step_backs[10m])
-          or (hang:job:step < max_over_time(hang:job:step[10m])))
+          or (hang:job:step{world!="log"} < max_over_time(hang:job:step[10m])))
       labels:
         severity: warning
       annotations:
