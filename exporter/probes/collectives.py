@@ -23,6 +23,7 @@ class Tap:
         self, group: Group, process_group: Any, recorder: Recorder, completions: Completions
     ) -> None:
         self.group, self._recorder, self._completions = group, recorder, completions
+        self._process_group = process_group
         self.cpu_is_host, device_backend = torch_api.backends(process_group)
         self.queue: DeviceQueue | None = None
         if device_backend is not None:
@@ -85,8 +86,20 @@ class Tap:
                 del self._open[thread]
                 self._recorder.retract(opened[0])
 
-    def hooks(self) -> tuple[Callable[[Any], None], Callable[[Any], None]]:
-        """For torch's pre and post hooks."""
+    def attach(self) -> None:
+        if torch_api.has_hooks():
+            torch_api.add_hooks(self._process_group, *self._hooks())
+
+    def detach(self) -> None:
+        """A group that still has a hook when it is freed, after Python has ended, segfaults."""
+        group, self._process_group = self._process_group, None
+        if group is not None and torch_api.has_hooks():
+            if self._open.keys() - {get_ident()}:  # removing a hook takes no lock
+                torch_api.keep_forever(group)
+            else:
+                torch_api.remove_hooks(group)
+
+    def _hooks(self) -> tuple[Callable[[Any], None], Callable[[Any], None]]:
         begin, end, fault = self.begin, self.end, self._recorder.sheet.fault
         op_of = torch_api.hook_op_reader()
 

@@ -92,6 +92,7 @@ class Groups:
         with self._sheet.guard(_FEATURE):
             for each in list(self.taps) if name is None else [name]:
                 if tap := self.taps.pop(each, None):
+                    tap.detach()
                     self._remove(tap.group)
             self._torch_count = -1
             if name is None:
@@ -107,10 +108,8 @@ class Groups:
             tap.sweep()
 
     def detach(self) -> None:
-        for known in torch_api.existing_groups():
-            if known.name in self.taps:
-                torch_api.remove_hooks(known.process_group)
-        self.taps.clear()
+        while self.taps:
+            self.taps.popitem()[1].detach()
 
     def _begin_set_up(self, plan: torch_api.GroupPlan) -> Call | None:
         if not torch_api.group_count():
@@ -166,9 +165,12 @@ class Groups:
 
     def _attach(self, group: Group, process_group: Any) -> None:
         tap = Tap(group, process_group, self._recorder, self._completions)
-        self.taps[torch_api.group_name(process_group)] = tap
-        if torch_api.has_hooks():
-            torch_api.add_hooks(process_group, *tap.hooks())
+        name = torch_api.group_name(process_group)
+        if earlier := self.taps.get(name):  # `adopt` came first, from another thread
+            earlier.detach()
+            self._remove(earlier.group)
+        self.taps[name] = tap
+        tap.attach()
 
     def _remove(self, group: Group) -> None:
         self._completions.forget(group)

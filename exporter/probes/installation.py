@@ -13,6 +13,16 @@ from exporter.probes.probe import Probe
 from exporter.settings import Settings
 
 
+class _WhenDropped:
+    """atexit drops its handlers' arguments once the last handler has run."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def __del__(self) -> None:
+        self._action()
+
+
 class Installation:
     def __init__(self, settings: Settings, host: HostWatcher) -> None:
         self._host = host
@@ -20,7 +30,7 @@ class Installation:
         self._patches = torch_api.Patches()
         self._kernels = torch_api.Patches()  # a forked child must not touch the dispatcher's lock
         self._closed = False
-        atexit.register(self._at_exit)
+        atexit.register(self._at_exit, _WhenDropped(self._after_exit_handlers))
         os.register_at_fork(after_in_child=self._after_fork)
         self._import = AfterImport("torch", self._start)
 
@@ -81,8 +91,14 @@ class Installation:
         with guard("coalesced collectives"):
             torch_api.watch_coalescing(patches, probe.coalescing_started, probe.coalescing_ended)
 
-    def _at_exit(self) -> None:
-        self.probe.at_exit()
+    def _at_exit(self, _: object) -> None:
+        if not self._closed:
+            self.probe.at_exit()
+
+    def _after_exit_handlers(self) -> None:
+        for probe in (self.probe, *_inherited):
+            with probe.sheet.guard("the exit"):
+                probe.groups.detach()
 
     def _after_fork(self) -> None:
         """The child must not write on its parent's board, and may become a rank itself."""
@@ -97,7 +113,6 @@ class Installation:
             self.probe = Probe(parent.settings, self._host, forked=True)
         except OSError:
             self._closed = True
-            atexit.unregister(self._at_exit)
         self.probe.sheet.facts["faults"] = dict(parent.sheet.facts["faults"])  # warned of already
         self._patches.undo()
         if "torch" in sys.modules and not self._closed:

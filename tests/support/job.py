@@ -18,6 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.waiting import free_port, wait_for
 
 ROOT = Path(__file__).resolve().parents[2]
+JOBS = ROOT / "tests" / "jobs"
+BLOCKED_RANK = JOBS / "blocked_rank.py"
 SCENARIOS = ROOT / "tests" / "scenarios"
 # The interpreter of the ranks. The watcher always runs on the tests' own.
 PYTHON = os.environ.get("HANG_EXPORTER_TEST_PYTHON", sys.executable)
@@ -26,6 +28,15 @@ LIMITS = {
     "HANG_EXPORTER_STARTUP_LIMIT": "60",
     "HANG_EXPORTER_BUSY_LIMIT": "30",
 }
+PATIENT = {"HANG_EXPORTER_IDLE_LIMIT": "10m", "HANG_EXPORTER_STARTUP_LIMIT": "10m"}
+PATIENT |= {"HANG_EXPORTER_BUSY_LIMIT": "10m"}
+QUICK = {"HANG_EXPORTER_IDLE_LIMIT": "2"}
+
+
+def hang_exporter(*words, env=None, timeout=120):
+    command = [sys.executable, "-m", "exporter", *map(str, words)]
+    env = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=timeout)
 
 
 class Job:
@@ -57,7 +68,7 @@ class Job:
             **LIMITS,
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
-            "PYTHONPATH": os.pathsep.join([str(SCENARIOS), str(ROOT)]),
+            "PYTHONPATH": os.pathsep.join([str(SCENARIOS), str(JOBS), str(ROOT)]),
             "PYTHONUNBUFFERED": "1",
             "HANG_EXPORTER_DIR": str(self.folder / "evidence"),
             "OTEL_EXPORTER_PROMETHEUS_PORT": str(self.port),
@@ -138,7 +149,7 @@ class Job:
         def check():
             alive = self.alive
             value = condition()
-            assert value or alive, f"the job ended with {self.process.returncode} before {what}"
+            assert value or alive, f"the job ended with {self.process.returncode} too early"
             return value
 
         return wait_for(check, what, timeout)
@@ -149,14 +160,44 @@ class Job:
     def printed(self, text):
         return self.until(lambda: text in self.output(), f"{text!r} in the output")
 
+    def at_gate(self, ranks=1, name="go"):
+        self.until(lambda: self.output().count(f"at gate {name}") >= ranks, f"gate {name}", 300)
+
+    def sees(self, expected, name, **labels):
+        """Wait until the metric has these values, by rank."""
+        seen = []
+
+        def matches():
+            seen[:] = [self.by_rank(name, **labels)]
+            return seen[0] == expected
+
+        self.until(matches, lambda: f"{name}{labels} to be {expected}, not {seen[0]}", 30)
+
+    def ends_silently(self):
+        self.release()
+        self.release("end")
+        assert self.wait() == 0
+        assert "[hang-exporter]" not in self.output()
+        assert not self.incidents()
+
     def release(self, name="go"):
         """Lets a job go on that waits in `gate.wait(name)`."""
         (self.folder / name).touch()
 
     def line_of(self, marker):
-        lines = self.script.read_text().splitlines()
+        script = JOBS / "gate.py" if marker == "gate" else self.script
+        lines = script.read_text().splitlines()
         (number,) = [n for n, line in enumerate(lines, 1) if line.endswith(f"# {marker}")]
-        return f"{self.script}:{number}"
+        return f"{script}:{number}"
+
+    def pids(self):
+        """Of the ranks, by rank."""
+        (world,) = self.command_json("status")["jobs"]
+        return {rank["rank"]: rank["pid"] for rank in world["ranks"]}
+
+    def command_json(self, *words):
+        run = self.samples("pytorch_step")[0].labels["run"]
+        return json.loads(hang_exporter(*words, "--run", run, "--json", env=self.env).stdout)
 
     def scrape(self):
         """The text of /metrics, or nothing while no watcher serves it."""
@@ -190,8 +231,9 @@ def _launch(launcher, ranks, script, launcher_args):
         return [PYTHON, *script]
     if launcher == "plain":  # as srun does: one process a rank, and no supervisor
         job = f"MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()} WORLD_SIZE={ranks}"
-        starts = (f"{job} RANK={r} {shlex.join([PYTHON, *script])} &" for r in range(ranks))
-        return ["sh", "-c", " ".join(starts) + " wait"]
+        start = f'{shlex.join([PYTHON, *script])} & pids="$pids $!";'
+        starts = " ".join(f"{job} RANK={rank} {start}" for rank in range(ranks))
+        return ["sh", "-c", starts + " for p in $pids; do wait $p || code=$?; done; exit ${code:-0}"]
     meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     torchrun = [PYTHON, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     return [*torchrun, *meeting, *launcher_args, *script]

@@ -23,7 +23,7 @@ from exporter.probes.torch_api.operations import (
     watch_coalescing,
     watch_waits,
 )
-from exporter.probes.torch_api.patches import Patches, hide_from_compiler, is_torch_file
+from exporter.probes.torch_api.patches import Patches, hide_from_compiler, is_torch_file, keep_forever
 from exporter.probes.torch_api.training import (
     is_loader_worker,
     spawn_index,
@@ -52,7 +52,7 @@ __all__ = [
     "classic_nccl_status",
     "device_durations",
     "existing_groups",
-    "failure", "features",
+    "failure", "keep_forever", "features",
     "group_count",
     "group_name",
     "has_hooks",

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from functools import cache
 
-from exporter.probes.torch_api.patches import native, torch
+from exporter.probes.torch_api.patches import keep_forever, native, torch
 
 _USEFUL = ("wait_counter_values", "fr_trace_json", "dump_nccl_trace_json")
 _LOG_ERRORS_ONLY = 2
@@ -29,7 +29,7 @@ def open_control_socket(pid: int) -> tuple[int | None, list[str]]:
             path = f"/proc/self/fd/{anchor}/control"
             server = native()._WorkerServer(path)
             # Stopping it logs a warning, and in a forked child would wait for a missing thread.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(server))
+            keep_forever(server)
             descriptor = os.open(path, os.O_PATH)
         finally:
             os.close(anchor)

@@ -50,9 +50,8 @@ def add_hooks(process_group: Any, before: Function, after: Function) -> None:
 
 
 def remove_hooks(process_group: Any) -> None:
-    if has_hooks():
-        process_group.unregister_pre_hook(_HOOK_ID)
-        process_group.unregister_post_hook(_HOOK_ID)
+    process_group.unregister_pre_hook(_HOOK_ID)
+    process_group.unregister_post_hook(_HOOK_ID)
 
 
 def hook_op_reader() -> Callable[[Any], int | None]:

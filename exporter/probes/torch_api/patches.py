@@ -1,5 +1,6 @@
 """Changing torch in a way that can be undone, and that torch.compile does not notice."""
 
+import ctypes
 import functools
 import os
 import sys
@@ -24,6 +25,11 @@ def native() -> Any:
 
 def is_torch_file(path: str) -> bool:
     return path.startswith(os.path.dirname(torch().__file__) + os.sep)
+
+
+def keep_forever(thing: object) -> None:
+    """So that its destructor never runs, not even at exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
 class Patches:

@@ -10,6 +10,11 @@ from exporter.probes.torch_api.patches import Function, Patches, is_torch_file, 
 Signal = Callable[[], None]
 
 
+class _Mailbox:
+    armed: bool
+    optimizer: Any
+
+
 def watch_optimizers(patches: Patches, before: Signal, after: Callable[[Any], None]) -> None:
     hooks, is_compiling = sys.modules["torch.optim.optimizer"], torch().compiler.is_dynamo_compiling
 
@@ -18,9 +23,23 @@ def watch_optimizers(patches: Patches, before: Signal, after: Callable[[Any], No
             before()
 
     def post_hook(optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not is_compiling():
+        if is_compiling():
+            mailbox.optimizer = optimizer
+        else:
             after(optimizer)
 
+    # A call from compiled code would break its graph, but Dynamo replays an assignment after
+    # every run at no such cost. The assignment frees a tripwire, which makes the call.
+    class Tripwire:
+        def __del__(self) -> None:
+            if mailbox.armed and not sys.is_finalizing():
+                optimizer, mailbox.optimizer = mailbox.optimizer, Tripwire()
+                before()
+                after(optimizer)
+
+    mailbox = _Mailbox()
+    mailbox.armed, mailbox.optimizer = True, Tripwire()
+    patches.on_undo(lambda: setattr(mailbox, "armed", False))
     patches.on_undo(hooks.register_optimizer_step_pre_hook(pre_hook).remove)
     patches.on_undo(hooks.register_optimizer_step_post_hook(post_hook).remove)
 
