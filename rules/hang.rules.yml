@@ -26,11 +26,13 @@ groups:
           or (hang:watcher:interval_seconds and hang:watcher:heard_at)
       - record: hang:watcher:last_heartbeat
         expr: hang:watcher:heartbeat or (hang:watcher:last_heartbeat and hang:watcher:heard_at)
-      # Seconds since each live watcher was heard.
+      # Seconds since each live watcher was heard. It pushes early when it has news, so its
+      # usual interval is the longest recent one.
       - record: hang:watcher:live
         expr: >
           time() - hang:watcher:heard_at
-          <= 2 * hang:watcher:interval_seconds + scalar(hang:threshold:grace_seconds)
+          <= 2 * max_over_time(hang:watcher:interval_seconds[3m])
+             + scalar(hang:threshold:grace_seconds)
       # A series that carries a heartbeat below this is a stale copy.
       - record: hang:watcher:oldest_heartbeat
         expr: >

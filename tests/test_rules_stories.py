@@ -138,6 +138,10 @@ HANGS = {
     "lost_scrape": (
         together(WAITS, spell("idle"), gaps=[(600, 605), (666, 667)]), Page("absent", [1], IDLE)
     ),
+    "reports_in_bursts": (
+        [Node({0: WAITS, 1: spell("idle")}, gaps=[(t + 20, t + 120) for t in range(0, END, 120)])],
+        Page("absent", [1], 360),
+    ),
     "unwinds": (
         apart([spell(REDUCE, end=500), spell("dead", 500, stalled_since=FAULT)], spell("idle"), WAITS),
         Page("absent", [1], IDLE),

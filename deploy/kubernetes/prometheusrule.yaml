@@ -25,7 +25,8 @@ spec:
       expr: hang:watcher:heartbeat or (hang:watcher:last_heartbeat and hang:watcher:heard_at)
     - record: hang:watcher:live
       expr: |
-        time() - hang:watcher:heard_at <= 2 * hang:watcher:interval_seconds + scalar(hang:threshold:grace_seconds)
+        time() - hang:watcher:heard_at <= 2 * max_over_time(hang:watcher:interval_seconds[3m])
+           + scalar(hang:threshold:grace_seconds)
     - record: hang:watcher:oldest_heartbeat
       expr: |
         max by (run, world, attempt, instance, host)
