@@ -10,6 +10,7 @@ import sys
 from contextlib import contextmanager
 
 from exporter.cli import main
+from tests.support.job import Job
 from tests.support.servers import Alertmanager, Prometheus, fetch
 from tests.support.training_logs import megatron
 from tests.support.waiting import free_port, wait_for
@@ -85,3 +86,18 @@ def test_a_log_that_stops_pages_and_one_that_reaches_its_total_does_not(tmp_path
     assert (incident["run"], incident["cause"]) == ("stops", "stalled") and incident["resolved_at"]
     assert main(["report", str(tmp_path)]) == 0
     assert "step 30 of 5000" in capsys.readouterr().out
+
+
+def test_run_takes_a_log_with_dlrovers_flags(tmp_path):
+    script = """
+        import time
+        with open("train.log", "w") as log:
+            log.write("[rank0]:10:00 upd 900 of 999\\n[rank1]:10:00 upd 7 of 999\\n")
+            log.write("[rank1]:10:01 upd 8 of 999\\n")
+        time.sleep(600)
+    """
+    flags = ["--training_log_file", "train.log", "--step_rank", "1"]
+    flags += ["--step_pattern", r"(\S+) upd (\d+) of (\d+)"]
+    with Job(tmp_path, script, launcher="python", run_args=flags) as job:
+        assert "step 8 of 999" in job.incident()["summary"]
+        assert job.by_rank("pytorch_step") == {0: 8}

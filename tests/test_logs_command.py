@@ -103,4 +103,4 @@ def test_both_spellings_of_the_flags_give_options_that_survive_json(separator):
     ]
     options = parser.parse_args(words)
     log = log_options(options, options.training_log_file)
-    assert LogOptions(*json.loads(json.dumps(log))) == ("/logs/a", "(a)(b)(c)", -1)
+    assert LogOptions(*json.loads(json.dumps(log)))[:3] == ("/logs/a", "(a)(b)(c)", -1)

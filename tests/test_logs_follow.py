@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from exporter.watcher.logs import follow
 from exporter.watcher.logs.lines import Splitter
+from exporter.watcher.logs.source import size_and_checksum
 from tests.support.training_logs import RECORDED, Followed, bar, inner, megatron
 from tests.support.waiting import wait_for
 
@@ -45,6 +46,18 @@ def test_history_gives_the_step_and_its_age_but_counts_nothing(path):
     log = Followed(path)
     assert log.counts == (100, 0, 0) and 900 <= log.idle_for < 1000
     assert log.add(megatron(110)).counts == (110, 10, 0) and log.idle_for == 0
+
+
+@pytest.mark.parametrize(
+    ("old", "mode", "counts"), [("", "a", (2, 2, 0)), ("-", "a", (2, 1, 1)), ("-", "w", (2, 2, 0))]
+)
+def test_steps_written_between_the_start_and_the_first_poll_count(path, old, mode, counts):
+    if old:
+        path.write_text(megatron(900))
+    size, checksum = size_and_checksum(path)
+    with open(path, mode) as file:
+        file.write(megatron(1) + megatron(2))
+    assert Followed(path, old_size=size, old_checksum=checksum).counts == counts
 
 
 def test_a_resumed_run_is_not_credited_with_the_steps_before_it(path):

@@ -3,7 +3,8 @@
 import json
 import os
 import random
-from dataclasses import replace
+from dataclasses import fields, replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from exporter.cli import main, report_files
 from exporter.diagnosis import codec
 from exporter.diagnosis.join import episodes, join
+from exporter.diagnosis.model import Child, Frame, Group, Incident, Operation, Rank, Thread
 from exporter.outputs.html import html_report
 from exporter.outputs.text import full_report
 from tests.support.node_files import (
@@ -78,6 +80,11 @@ def test_a_pause_within_its_limit_is_no_hang(tmp_path, report):
     write_nodes(tmp_path, hung_world(8, 5, per_node=4, stalled=10))
     out = report(tmp_path).out
     assert "HANG" not in out and "not a hang yet: its limit was 20 s away" in out
+
+
+def test_stacks_taken_just_before_the_limit_give_the_verdict():
+    assert join([file_of(hung_world(4, 1, stalled=28.5))]).culprits == (1,)
+    assert join([file_of(hung_world(4, 1, stalled=0.2, idle_limit=2))]).cause is None
 
 
 def test_dumps_of_a_moving_job_are_joined_without_a_verdict(tmp_path, report):
@@ -155,8 +162,8 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, report, encoding):
     assert report(path) == (clean, "") and "nœud" in clean
 
 
-def _with_rank(**fields):
-    return lambda text: json.dumps(json.loads(text) | {"ranks": [{"rank": 0} | fields]})
+def _with_rank(**values):
+    return lambda text: json.dumps(json.loads(text) | {"ranks": [{"rank": 0} | values]})
 
 
 @pytest.mark.parametrize(
@@ -245,3 +252,9 @@ def test_a_file_with_odd_values_is_refused_or_reported(tmp_path_factory, chance)
     (episode,) = episodes({"odd": file})
     incident = join(list(episode.files.values()))
     assert "RANK" in full_report(incident) and 'id="ranks"' in html_report(incident)
+
+
+@pytest.mark.parametrize("kind", [Incident, Rank, Operation, Group, Thread, Child, Frame])
+def test_the_manual_describes_every_field_of_a_file(kind):
+    manual = (Path(__file__).parents[1] / "docs" / "reports.md").read_text()
+    assert [field.name for field in fields(kind) if f"`{field.name}`" not in manual] == []

@@ -92,6 +92,8 @@ def test_the_first_difference_is_marked_however_long_ago_it_was(browser, show):
     show(join([file_of(ranks)]))
     assert browser.all(".badge") == ["Hang: mismatch"]
     assert browser.all(".history thead .chip") == ["rank 9", "ranks 0-8, 10-15"]
+    assert browser.all(".wait b") == ["barrier #30 of default_pg", "all_reduce #30 of default_pg"]
+    assert browser.all(".wait .for") == ["ranks 0-8, 10-15", "rank 9"]
     assert browser.all(".differs > *") == ["#4first difference", "barrier ", "all_reduce "]
     assert browser.all("#calls [open] .error") == ["While handling KeyError: 'lr'"]
 

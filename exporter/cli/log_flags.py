@@ -33,6 +33,7 @@ def log_options(options: argparse.Namespace, path: str) -> "LogOptions":
     # Imported here because `run` stands in front of every job, and most read no log.
     from exporter.watcher.logs.options import LogError, LogOptions
     from exporter.watcher.logs.pattern import compile_pattern
+    from exporter.watcher.logs.source import size_and_checksum
 
     if not path:
         raise CommandError("the name of the log file is empty")
@@ -44,7 +45,7 @@ def log_options(options: argparse.Namespace, path: str) -> "LogOptions":
             compile_pattern(pattern)
         except LogError as error:
             raise CommandError(f"--step-pattern: {error}") from None
-    return LogOptions(path, pattern, _rank(options.step_rank))
+    return LogOptions(path, pattern, _rank(options.step_rank), *size_and_checksum(path))
 
 
 def _rank(text: str | None) -> int | None:

@@ -7,10 +7,9 @@ import sys
 from exporter.cli import CommandError
 from exporter.cli.flags import add_setting_flags, settings_from
 from exporter.cli.log_flags import add_log_flags, log_options
+from exporter.settings import LOG_IDLE_LIMIT
 from exporter.watcher.logs.once import write_steps
 from exporter.watcher.logs.options import LogError, LogOptions
-
-IDLE_LIMIT = 600.0  # a log cannot show that a rank is busy
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +35,7 @@ def main(options: argparse.Namespace) -> int:
         raise CommandError(f"{name} is not a regular file, so only --once can read it")
     from exporter.watcher.main import watch_log  # --once needs none of the exporters
 
-    return watch_log(settings_from(options, idle_limit=IDLE_LIMIT), log)
+    return watch_log(settings_from(options, idle_limit=LOG_IDLE_LIMIT), log)
 
 
 def _print_steps(log: LogOptions, from_stdin: bool) -> None:

@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from exporter.diagnosis.diagnose import PROOF_SECONDS, diagnose
+from exporter.diagnosis.diagnose import PROOF_SECONDS, Finding, diagnose
 from exporter.diagnosis.model import GONE, Incident, Rank
 from exporter.diagnosis.summary import name_ranks, name_seconds, summarise, summarise_part
 
 CLOCK_SKEW = 2.0  # between nodes
 SPREAD = 60.0  # between files of a moving job, or of ranks that wait in the same collective
+_EARLY = 2.5
 _MOST_NOTES = 20
 
 
@@ -106,7 +107,7 @@ def join(files: Sequence[Incident]) -> Incident:
         resolved_at=max(resolved) if resolved and len(resolved) >= len(recorded) else None,
     )
     finding = diagnose(ranks)
-    if finding and finding.due and finding.conclusive:
+    if finding and finding.conclusive and _is_due(finding, ranks):
         joined.cause, joined.culprits = finding.cause, finding.culprits
         joined.summary = summarise(finding, ranks)
     elif recorded:
@@ -118,6 +119,15 @@ def join(files: Sequence[Incident]) -> Incident:
             notes.append(f"not a hang yet: its limit was {name_seconds(finding.remaining)} away")
     joined.notes = (*notes, *_notes(files))
     return joined
+
+
+def _is_due(finding: Finding, ranks: Sequence[Rank]) -> bool:
+    """Nodes take their stacks just before a limit runs out, and not at one instant."""
+    blamed = set(finding.culprits)
+    stuck = all(
+        rank.stalled >= PROOF_SECONDS for rank in ranks if rank.rank in blamed or not blamed
+    )
+    return finding.due or (finding.remaining <= _EARLY and stuck)
 
 
 def _span(file: Incident) -> tuple[float, float]:

@@ -1,11 +1,12 @@
 """The page's list of who waits for whom."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from exporter.diagnosis.model import Operation, Rank
 from exporter.diagnosis.summary import name_operation, name_seconds
-from exporter.diagnosis.waits import Wait, roots, wait_graph
+from exporter.diagnosis.waits import Wait, find, roots, wait_graph
 from exporter.outputs.html_tags import Content, Markup, counted, left_out, ranks_chip, site, tag
 
 _MOST_ROWS = 16
@@ -14,12 +15,13 @@ _UNRELATED = 1 << 30
 
 def ordered_waits(ranks: Sequence[Rank], culprits: Collection[int]) -> list[tuple[int, Wait]]:
     """Each wait with the length of its chain to a culprit, the shortest first."""
-    waits = wait_graph(ranks)
+    by_number = {rank.rank: rank for rank in ranks}
+    waits = [side for wait in wait_graph(ranks) for side in _sides(wait, by_number)]
     held_up_by = defaultdict(list)
     for wait in waits:
         for number in wait.missing:
             held_up_by[number].append(wait)
-    reached = set(culprits) or roots(waits, {rank.rank: rank for rank in ranks})
+    reached = set(culprits) or roots(waits, by_number)
     depths = {wait: 0 for wait in waits if not reached.isdisjoint(wait.ranks)}
     queue = [(number, 0) for number in sorted(reached)]
     queue += [(number, 0) for wait in depths for number in wait.ranks]
@@ -30,6 +32,19 @@ def ordered_waits(ranks: Sequence[Rank], culprits: Collection[int]) -> list[tupl
                 queue += [(waiter, depth + 1) for waiter in wait.ranks]
     pairs = ((depths.get(wait, _UNRELATED), wait) for wait in waits)
     return sorted(pairs, key=lambda pair: (pair[0], len(pair[1].missing)))
+
+
+def _sides(wait: Wait, ranks: Mapping[int, Rank]) -> Iterator[Wait]:
+    """Ranks that issued different calls at one position wait for each other."""
+    sides = defaultdict(list)
+    for number in wait.ranks:
+        own = find(ranks[number].waits, wait.operation) if wait.operation.seq > 0 else None
+        sides[own and own.signature].append((number, own or wait.operation))
+    for index, same in enumerate(sorted(sides.values(), key=len)):
+        if index < _MOST_ROWS or index == len(sides) - 1:
+            numbers = [number for number, _ in same]
+            others = sorted(set(wait.ranks).difference(numbers))
+            yield replace(wait, operation=same[0][1], ranks=numbers, missing=wait.missing + others)
 
 
 def name_waits(operations: Sequence[Operation]) -> str:
@@ -60,7 +75,7 @@ def _row(same: list[Wait], culprits: Collection[int]) -> Markup:
     if unseen := sum(wait.unseen for wait in same):
         awaited.append(tag("span", f"{counted(unseen, 'member')} in no file", css="hint"))
     elif not missing:
-        awaited.append(tag("span", "nobody: every member has issued a call here", css="hint"))
+        awaited.append(tag("span", "nobody: every member has issued it", css="hint"))
     age = name_seconds(max(wait.operation.age for wait in same))
     return tag(
         "div",

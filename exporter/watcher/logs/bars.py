@@ -8,6 +8,8 @@ from exporter.watcher.logs.lines import Line
 from exporter.watcher.logs.track import Epochs, Track, Trust
 
 MAX_HELD = 100_000
+# A line without one of these is of no use to a track here.
+BAR_WORDS = ("%", "|", "━", "loss", "train_runtime", "Trainer.fit", "GPU available")
 
 _TQDM = re.compile(r"[|%] (\d{1,15})/(\d{1,15}|\?) \[((?:\d{1,6}:)?\d\d:\d\d)", re.ASCII)
 _RICH = re.compile(r"[━╸╺] +(\d{1,15})/(\d{1,15}|-+) +(\d{1,6}:\d\d:\d\d)", re.ASCII)

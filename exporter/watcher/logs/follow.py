@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from exporter.watcher.logs.lines import Line, Splitter
 from exporter.watcher.logs.options import LogError, LogOptions
 from exporter.watcher.logs.reader import Reader
-from exporter.watcher.logs.source import Source
+from exporter.watcher.logs.source import Source, size_and_checksum
 
 HISTORY = (1 << 20, 1 << 24)  # bytes read back from the end; the second if the first has no step
 POLL_SECONDS = 0.2
@@ -31,10 +31,10 @@ class LogSteps:
         self._options = options
         self._source = Source(options.path)
         self._reader = Reader(options)
-        self._splitter = Splitter()
+        self._splitter = Splitter(self._reader.words)
         self._lines: Iterator[Line] = iter(())
         self._windows = list(HISTORY)
-        self._in_history = False
+        self._history = 0  # where it ends, until it has been read
         self._begun = False
         self._late_polls = self._signs = 0
 
@@ -56,29 +56,39 @@ class LogSteps:
     def _poll(self, deadline: float) -> None:
         source = self._source
         if source.refresh():
+            self._history = 0
             self._start_at(0)
             for track in self._reader.tracks:
                 track.stale = True
         if not self._begun:
-            self._begun, self._in_history = True, source.size > 0
-            self._start_at(source.size - self._windows.pop(0))
-        elif self._late_polls >= MAX_LATE_POLLS:
+            self._begun, self._history = True, self._history_size()
+            self._start_at(self._history - self._windows.pop(0))
+        source.size = self._history or source.size
+        if self._late_polls >= MAX_LATE_POLLS:
             self._windows.clear()
             self._start_at(max(source.size - _AFTER_SKIP, source.offset))
         offset = source.offset
         caught_up = self._read(deadline)
         self._late_polls = 0 if caught_up else self._late_polls + 1
         # A line that is still growing may be an inner bar whose mark is yet to come.
-        if caught_up and (self._in_history or source.offset == offset):
+        if caught_up and (self._history or source.offset == offset):
             self._read_unfinished()
-        if not self._in_history:
+        if not self._history:
             self._publish()
         elif caught_up:
             self._end_history()
 
+    def _history_size(self) -> int:
+        size, checksum = self._options.old_size, self._options.old_checksum
+        if size is None:
+            return self._source.size
+        return size if size_and_checksum(self._options.path, size) == (size, checksum) else 0
+
     def _start_at(self, offset: int) -> None:
-        self._source.seek(max(0, offset))
-        self._splitter, self._lines, self._late_polls = Splitter(offset > 0), iter(()), 0
+        offset = max(0, offset - 2)  # to see whether a line begins there
+        self._source.seek(offset)
+        self._splitter = Splitter(self._reader.words, mid_line=offset > 0)
+        self._lines, self._late_polls = iter(()), 0
 
     def _read(self, deadline: float) -> bool:
         while time.monotonic() < deadline:
@@ -95,11 +105,11 @@ class LogSteps:
             self._reader.read(line._replace(text=line.text.rstrip("0123456789")))
 
     def _end_history(self) -> None:
-        if not self._reader.leader and self._windows and self._source.size > HISTORY[0]:
+        if not self._reader.leader and self._windows and self._history > HISTORY[0]:
             self._reader = Reader(self._options)
-            self._start_at(self._source.size - self._windows.pop(0))
+            self._start_at(self._history - self._windows.pop(0))
             return
-        self._in_history = False
+        self._history = 0
         for track in self._reader.tracks:
             track.take_counts()
         self._publish(idle_for=max(0.0, time.time() - self._source.modified))

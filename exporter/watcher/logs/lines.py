@@ -1,7 +1,7 @@
 """Cuts a log's text into clean lines of bounded length, each with the rank that wrote it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 KEPT = 8192  # of a longer line, this many characters from each end
@@ -26,7 +26,9 @@ class Line(NamedTuple):
 
 
 class Splitter:
-    def __init__(self, mid_line: bool = False) -> None:
+    def __init__(self, words: Sequence[str] = (), mid_line: bool = False) -> None:
+        """If there are `words`, a line with none of them may be left out, which is faster."""
+        self._words = words or ("",)
         self._rest = ""
         self._skipping = mid_line
         self._redrawn = False
@@ -35,8 +37,10 @@ class Splitter:
     def feed(self, text: str) -> Iterator[Line]:
         """The lines that `text` completes. A carriage return ends a line too."""
         # A writer that keeps its offset in a truncated file leaves a hole of zeros.
-        rows = (self._rest + text.replace("\0", "")).replace("\r\n", "\n").split("\n")
-        rest = rows.pop()
+        text = (self._rest + text.replace("\0", "")).replace("\r\n", "\n")
+        *rows, rest = text.split("\n")
+        wanted = {row for word in self._words if word in text for row in rows if word in row}
+        rows[1:] = [row for row in rows[1:] if row in wanted]  # the first may end an earlier one
         for row in rows:
             if "\r" in row:
                 *redraws, row = row.split("\r")

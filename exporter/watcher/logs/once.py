@@ -34,7 +34,7 @@ def write_steps(
 
 
 def _read_all(log: IO[bytes], reader: Reader) -> None:
-    splitter, data = Splitter(), log.read(CHUNK)
+    splitter, data = Splitter(reader.words), log.read(CHUNK)
     if not data:
         raise LogError(f"it is empty: {reader.explain_no_step()}")
     decoder = decoder_for(data)

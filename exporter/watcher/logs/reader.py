@@ -1,7 +1,7 @@
 """Gives each line to every track, and picks the track that shows the training."""
 
 from exporter.ranges import format_ranks
-from exporter.watcher.logs.bars import Bar, LightningTrack, TransformersTrack, parse_bar
+from exporter.watcher.logs.bars import BAR_WORDS, Bar, LightningTrack, TransformersTrack, parse_bar
 from exporter.watcher.logs.lines import Line
 from exporter.watcher.logs.options import LAST_RANK, LogOptions
 from exporter.watcher.logs.pattern import PatternTrack
@@ -15,6 +15,7 @@ class Reader:
     def __init__(self, options: LogOptions) -> None:
         rank = self._rank = options.step_rank
         self.pattern = PatternTrack(options.pattern, rank) if options.pattern else None
+        self.words = () if self.pattern else (*WORDS, *BAR_WORDS)
         self.signs = 0  # of progress
         self._transformers, self._lightning = TransformersTrack(rank), LightningTrack(rank)
         self._trainers = [TrainerTrack(trainer, rank) for trainer in TRAINERS]
@@ -62,7 +63,7 @@ class Reader:
         if self._transformers.read(line, bar):
             self._note("loss", line.text)
         self._lightning.read(line, bar)
-        if line.nested or not WORDS.search(line.text):
+        if line.nested or not any(word in line.text for word in WORDS):
             return
         if EVALUATION.search(line.text):
             self._note("evaluation", line.text)

@@ -3,6 +3,7 @@
 import codecs
 import os
 import stat
+import zlib
 from typing import BinaryIO
 
 from exporter.watcher.logs.options import LogError
@@ -22,6 +23,19 @@ def decoder_for(head: bytes) -> codecs.IncrementalDecoder:
 
 def decoded(decoder: codecs.IncrementalDecoder, data: bytes) -> str:
     return decoder.decode(data).replace("\ufeff", "")
+
+
+def size_and_checksum(path: str, size: int | None = None) -> tuple[int, int]:
+    """Of the file, or of its first `size` bytes. The checksum covers only their end."""
+    try:
+        if not os.path.isfile(path):
+            return 0, 0
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size if size is None else size
+            file.seek(max(0, size - _MARK))
+            return size, zlib.crc32(file.read(min(size, _MARK)))
+    except OSError:
+        return 0, 0
 
 
 class Source:

@@ -10,7 +10,7 @@ _STEP = r"(?P<step>\d{1,15})(?!\d)"
 _TOTAL = r"(?P<total>\d{1,15})(?!\d)"
 
 # A line without one of these words is of no use to any trainer here.
-WORDS = re.compile(r"step|iter|training is done|Training (?:completed|Progress)|Final validation")
+WORDS = ("step", "iter", "training is done", "Training ", "Final validation")
 EVALUATION = re.compile(
     r"validate step: |Evaluating iter \d|Validation: iteration \d|\bstep \d+: train loss"
 )
