@@ -11,8 +11,7 @@ from exporter.diagnosis.join import Episode, episodes, join
 from exporter.diagnosis.model import Incident
 from exporter.diagnosis.summary import name_ranks
 from exporter.outputs.html import html_report
-from exporter.outputs.html_tags import moment
-from exporter.outputs.text import full_report, printable
+from exporter.outputs.text import full_report, moment, printable
 
 _MOST_LISTED = 20
 

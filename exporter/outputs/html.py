@@ -8,8 +8,9 @@ from exporter.diagnosis.summary import name_ranks, name_seconds
 from exporter.outputs.html_history import history_tables
 from exporter.outputs.html_ranks import rank_overview
 from exporter.outputs.html_stacks import call_stacks, thread_stacks
-from exporter.outputs.html_tags import Content, Markup, counted, moment, render, section, tag
+from exporter.outputs.html_tags import Content, Markup, counted, render, section, tag
 from exporter.outputs.html_waits import ordered_waits, wait_rows
+from exporter.outputs.text import moment
 
 _HEAD = Markup(
     '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'

@@ -1,7 +1,6 @@
 """Builds HTML in which every plain string is escaped, so a name can never become markup."""
 
 import html
-import time
 from collections.abc import Collection, Iterable
 from typing import TypeAlias
 
@@ -65,7 +64,3 @@ def left_out(count: int, what: str) -> Markup | None:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def moment(unix_time: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(min(max(unix_time, 0), 1e11)))

@@ -62,7 +62,7 @@ def dump_lines(ranks: Sequence[Rank]) -> Iterator[str]:
 
 
 def periodic_lines(dump: Incident) -> Iterator[str]:
-    yield f"{_headline(dump)} ({_moment(dump.detected_at)})"
+    yield f"{_headline(dump)} ({moment(dump.detected_at)})"
     yield from dump_lines(dump.ranks)
     yield from (f"Note: {note}" for note in dump.notes)
 
@@ -91,9 +91,9 @@ def rank_table(ranks: Sequence[Rank], most: int = 64) -> list[str]:
 
 def full_report(incident: Incident) -> str:
     ranks = incident.ranks
-    times = [f"{'Detected' if incident.cause else 'Taken'} {_moment(incident.detected_at)}"]
+    times = [f"{'Detected' if incident.cause else 'Taken'} {moment(incident.detected_at)}"]
     if incident.resolved_at:
-        times.append(f"resolved {_moment(incident.resolved_at)}")
+        times.append(f"resolved {moment(incident.resolved_at)}")
     waits = [(rank.rank, op) for rank in ranks for op in rank.waits]
     failures = [(rank.rank, op) for rank in ranks for op in rank.recent if op.error]
     sections: list[Iterable[str]] = [
@@ -114,7 +114,7 @@ def _headline(incident: Incident) -> str:
     return f"HANG ({incident.cause}) in {incident.run}: {incident.summary}"
 
 
-def _moment(unix_time: float) -> str:
+def moment(unix_time: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(min(max(unix_time, 0), 1e11)))
 
 
