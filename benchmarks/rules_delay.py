@@ -36,6 +36,10 @@ KINDS = {
 }
 
 
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 1024
+
+
 def first_pages(inbox: Webhook) -> dict[str, float]:
     pages = (post for post in inbox.posts if post["labels"]["alertname"] == "TrainingHung")
     return {post["labels"]["run"]: post["received_at"] for post in reversed(list(pages))}
@@ -74,7 +78,7 @@ def simulated(interval: float, jobs: int, folder: str) -> None:
             pass
 
     with (
-        ThreadingHTTPServer(("127.0.0.1", 0), Scrape) as server,
+        _Server(("127.0.0.1", 0), Scrape) as server,
         contextlib.closing(Webhook()) as inbox,
         Prometheus(folder, alertmanager=inbox, interval=interval) as prometheus,
     ):
@@ -122,13 +126,13 @@ def real(route: str, jobs: int, folder: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("what", choices=("simulated", "real"))
-    parser.add_argument("--jobs", type=int, help="of each kind: 40 simulated, 3 real")
+    parser.add_argument("--jobs", type=int, help="of each kind: 20 simulated, 3 real")
     parser.add_argument("--intervals", type=float, nargs="+", default=[5, 15, 60])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.what == "simulated":
             for interval in options.intervals:
-                simulated(interval, options.jobs or 40, folder)
+                simulated(interval, options.jobs or 20, folder)
         else:
             for route in ("scrape", "collector", "otlp"):
                 real(route, options.jobs or 3, folder)

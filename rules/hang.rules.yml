@@ -25,7 +25,7 @@ groups:
           clamp_max(abs(hang:watcher:heartbeat - hang:watcher:last_heartbeat) > 0, 120)
           or (hang:watcher:interval_seconds and hang:watcher:heard_at)
       - record: hang:watcher:last_heartbeat
-        expr: hang:watcher:heartbeat or (hang:watcher:last_heartbeat and hang:watcher:heard_at)
+        expr: last_over_time(hang:watcher:heartbeat[10m])
       # Seconds since each live watcher was heard. It pushes early when it has news, so its
       # usual interval is the longest recent one.
       - record: hang:watcher:live
@@ -51,7 +51,8 @@ groups:
         expr: >
           group by (run, world, attempt, instance, host, rank) (
             (hang:rank:quiet_seconds
-             or on (run, world, rank) (hang:rank:silent and on (run, world) hang:job:missing_ranks))
+             or on (run, world, rank) (hang:rank:silent unless on (run, world)
+               (hang:state:ranks unless on (run, world) hang:job:missing_ranks)))
             unless on (run, world, attempt, instance, host) hang:watcher:oldest_heartbeat)
           and on (run, world) hang:watcher:live
       # One series a live rank, with its state and host.

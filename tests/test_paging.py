@@ -1,12 +1,15 @@
 """Real jobs, a real Prometheus and a real Alertmanager: who is paged, and when nobody is."""
 
+import json
 import signal
 import socket
+import subprocess
 
 import pytest
 
 from tests.support.job import SCENARIOS, Job
 from tests.support.monitoring import Monitoring
+from tests.support.servers import Alertmanager, fetch, program
 from tests.support.waiting import wait_for
 
 either_watcher = pytest.mark.parametrize("in_process", ["0", "1"], ids=["process", "thread"])
@@ -172,3 +175,29 @@ def test_terminate_restarts_the_job_from_its_checkpoint_and_resolves_the_page(tm
     assert "rank 1 ran steps 51 to 300" in job.output()
     (incident,) = job.incidents()
     assert (incident["attempt"], incident["culprits"]) == (0, [1])
+
+
+def test_a_page_inhibits_the_warnings_and_the_log_page_of_its_own_run_only(tmp_path):
+    alerts = {
+        ("TrainingHung", "critical", "hung", "29500"): ("pager", "active"),
+        ("TrainingHung", "critical", "hung", "log"): ("pager", "suppressed"),
+        ("TrainingSlowedDown", "warning", "hung", "29500"): ("warnings", "suppressed"),
+        ("TrainingHung", "critical", "logged", "log"): ("pager", "active"),
+        ("TrainingSlowedDown", "warning", "slow", "29500"): ("warnings", "active"),
+    }
+    names = ("alertname", "severity", "run", "world")
+    with Alertmanager(tmp_path) as pager:
+        add = [program("amtool"), f"--alertmanager.url={pager.url}", "alert", "add"]
+        for values in alerts:
+            subprocess.run([*add, *map("=".join, zip(names, values, strict=True))], check=True)
+
+        def routed():
+            return {
+                tuple(map(each["labels"].get, names)): (
+                    each["receivers"][0]["name"],
+                    each["status"]["state"],
+                )
+                for each in json.loads(fetch(f"{pager.url}/api/v2/alerts"))
+            }
+
+        wait_for(lambda: routed() == alerts, routed)

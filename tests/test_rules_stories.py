@@ -78,7 +78,9 @@ HANGS = {
         Page("absent", [1], FAULT + 200),
     ),
     "idle_after_work": (
-        apart(WAITS, [spell("busy", end=FAULT + 200), spell("idle", FAULT + 200, stalled_since=FAULT)]),
+        apart(
+            WAITS, [spell("busy", end=FAULT + 200), spell("idle", FAULT + 200, stalled_since=FAULT)]
+        ),
         Page("absent", [1], IDLE + 200),
     ),
     "phase_runs_out": (
@@ -91,15 +93,23 @@ HANGS = {
     ),
     "chain_beside_an_idle_bystander": (
         [
-            Node({0: spell(collective(group="front")), 1: spell(collective(group="front"))},
-                 facts={"groups": {"front": FRONT}}),
-            Node({2: spell(collective(group="back"))}, facts={"groups": {"front": FRONT, "back": BACK}}),
+            Node(
+                {0: spell(collective(group="front")), 1: spell(collective(group="front"))},
+                facts={"groups": {"front": FRONT}},
+            ),
+            Node(
+                {2: spell(collective(group="back"))},
+                facts={"groups": {"front": FRONT, "back": BACK}},
+            ),
             Node({3: spell("idle")}, facts={"groups": {"back": BACK}}),
             Node({4: spell("idle")}),
         ],
         Page("absent", [3], IDLE),
     ),
-    "idle_peer": (apart(spell(transfer("recv", 2)), spell("idle"), spell("idle")), Page("absent", [2], IDLE)),
+    "idle_peer": (
+        apart(spell(transfer("recv", 2)), spell("idle"), spell("idle")),
+        Page("absent", [2], IDLE),
+    ),
     "mismatch": (apart(spell(BARRIER), WAITS, WAITS), Page("mismatch", [0], PROOF)),
     "mismatch_tie": (apart(spell(BARRIER), WAITS), Page("mismatch", [0, 1], PROOF)),
     "tie_broken_late": (
@@ -107,23 +117,38 @@ HANGS = {
         Page("mismatch", [0], FAULT + 200),
     ),
     "cycle": (
-        apart(spell(DENSE), spell(DENSE), spell(SPARSE), facts=TWO_GROUPS), Page("cycle", [2], PROOF)
+        apart(spell(DENSE), spell(DENSE), spell(SPARSE), facts=TWO_GROUPS),
+        Page("cycle", [2], PROOF),
     ),
     "both_send": (
         apart(spell(transfer("send", 1)), spell(transfer("send", 0)), spell(BARRIER)),
         Page("cycle", [0, 1], PROOF),
     ),
     "cycle_while_computing": (
-        apart(spell(DENSE, computing=True, busy_limit=300), spell(SPARSE), spell(SPARSE), facts=TWO_GROUPS),
+        apart(
+            spell(DENSE, computing=True, busy_limit=300),
+            spell(SPARSE),
+            spell(SPARSE),
+            facts=TWO_GROUPS,
+        ),
         Page("cycle", [0], FAULT + 300),
     ),
     "cut_link": (apart(WAITS, WAITS), Page("transport", [0, 1], IDLE)),
-    "cut_between_collectives": (apart(WAITS, spell(collective(seq=32))), Page("transport", [0, 1], IDLE)),
+    "cut_between_collectives": (
+        apart(WAITS, spell(collective(seq=32))),
+        Page("transport", [0, 1], IDLE),
+    ),
     "send_met_its_recv": (
-        apart(spell(transfer("send", 1)), spell(transfer("recv", 0))), Page("transport", [0, 1], IDLE)
+        apart(spell(transfer("send", 1)), spell(transfer("recv", 0))),
+        Page("transport", [0, 1], IDLE),
     ),
     "ring_exchange": (
-        apart(*(spell((transfer("send", (n + 1) % 3), transfer("recv", (n - 1) % 3))) for n in range(3))),
+        apart(
+            *(
+                spell((transfer("send", (n + 1) % 3), transfer("recv", (n - 1) % 3)))
+                for n in range(3)
+            )
+        ),
         Page("transport", [0, 1, 2], IDLE),
     ),
     "stalled": (apart(spell("idle"), spell("finished")), Page("stalled", [0], IDLE)),
@@ -131,56 +156,81 @@ HANGS = {
         [Node({0: WAITS}, late=0.9), Node({1: [], 2: []}, end=FAULT)],
         Page("absent", [1, 2], IDLE, intervals=6),
     ),
+    "silent_and_a_lost_scrape": (
+        [Node({0: spell(REDUCE, idle_limit=300)}, gaps=[(480, 485)]), Node({1: []}, end=FAULT)],
+        Page("absent", [1], FAULT + 300, intervals=5),
+    ),
     "node_never_heard": (
         [Node({0: spell(REDUCE, busy_limit=300)}), Node({1: []}, end=0)],
         Page("absent", [""], FAULT + 300),
     ),
     "lost_scrape": (
-        together(WAITS, spell("idle"), gaps=[(600, 605), (666, 667)]), Page("absent", [1], IDLE)
+        together(WAITS, spell("idle"), gaps=[(600, 605), (666, 667)]),
+        Page("absent", [1], IDLE),
     ),
     "reports_in_bursts": (
         [Node({0: WAITS, 1: spell("idle")}, gaps=[(t + 20, t + 120) for t in range(0, END, 120)])],
         Page("absent", [1], 360),
     ),
     "unwinds": (
-        apart([spell(REDUCE, end=500), spell("dead", 500, stalled_since=FAULT)], spell("idle"), WAITS),
+        apart(
+            [spell(REDUCE, end=500), spell("dead", 500, stalled_since=FAULT)], spell("idle"), WAITS
+        ),
         Page("absent", [1], IDLE),
     ),
     "ends_by_itself": (
-        apart(spell(REDUCE, end=500), spell("idle", end=500)), Page("absent", [1], IDLE, resolved=True)
+        apart(spell(REDUCE, end=500), spell("idle", end=500)),
+        Page("absent", [1], IDLE, resolved=True),
     ),
     "is_killed": (apart(WAITS, spell("idle"), end=500), Page("absent", [1], IDLE, resolved=True)),
     "restarts": (
-        [Node({0: WAITS, 1: spell("idle")}, end=500), Node({0: [], 1: []}, 500, facts={"attempt": 1})],
+        [
+            Node({0: WAITS, 1: spell("idle")}, end=500),
+            Node({0: [], 1: []}, 500, facts={"attempt": 1}),
+        ],
         Page("absent", [1], IDLE, resolved=True),
     ),
     "hangs_again": (
-        together([spell(REDUCE, end=420), spell("idle", 600)], [spell("idle", end=420), spell(REDUCE, 600)]),
+        together(
+            [spell(REDUCE, end=420), spell("idle", 600)],
+            [spell("idle", end=420), spell(REDUCE, 600)],
+        ),
         Page("absent", [0], 630, earlier_pages=1),
     ),
-}  # fmt: skip
+}
 
 HEALTHY = {
     "running": apart([], [], []),
     "checkpoint": apart(WAITS, spell("busy"), WAITS),
-    "phase_elsewhere": apart(spell(REDUCE, phase="eval", idle_limit=1e4, busy_limit=1e4), spell("idle")),
+    "phase_elsewhere": apart(
+        spell(REDUCE, phase="eval", idle_limit=1e4, busy_limit=1e4), spell("idle")
+    ),
     "idle_by_design": together(spell("idle", can_stall=False)),
     "suspended": apart(spell("stopped"), spell("stopped")),
     "torn_down": apart(WAITS, spell("dead", ending=True)),
     "finishes_apart": apart(spell("busy"), spell("finished")),
     "sent_its_part_and_finished": together(
-        spell(collective("broadcast"), quiet=0), spell(collective("broadcast"), quiet=0),
+        spell(collective("broadcast"), quiet=0),
+        spell(collective("broadcast"), quiet=0),
         spell("finished", groups={"default_pg": Group("default_pg", "0-2", 31)}),
     ),
     "vanishes_in_a_checkpoint": apart(WAITS, spell("busy"), end=500),
-    "vanishes_node_by_node": [Node({0: WAITS}, end=504), Node({1: spell("busy")}, end=499, late=0.5)],
+    "vanishes_node_by_node": [
+        Node({0: WAITS}, end=504),
+        Node({1: spell("busy")}, end=499, late=0.5),
+    ],
     "monitoring_outage": [
-        Node({0: WAITS}, gaps=[(400, 600)]), Node({1: spell("busy")}, gaps=[(400, 700)])
+        Node({0: WAITS}, gaps=[(400, 600)]),
+        Node({1: spell("busy")}, gaps=[(400, 700)]),
     ],
     "busy_node_misses_scrapes": [Node({0: WAITS}), Node({1: spell("busy")}, gaps=[(470, 490)])],
     "old_attempt_died": [
         Node({0: [], 1: spell("dead")}, end=FAULT + 1),
-        Node({0: spell(REDUCE, FAULT + 5), 1: spell("busy", FAULT + 5)}, FAULT + 1, facts={"attempt": 1}),
+        Node(
+            {0: spell(REDUCE, FAULT + 5), 1: spell("busy", FAULT + 5)},
+            FAULT + 1,
+            facts={"attempt": 1},
+        ),
     ],
     "shrinks": [
         Node({0: [], 1: [], 2: []}, end=FAULT - 60),
@@ -188,12 +238,13 @@ HEALTHY = {
     ],
     **{
         f"turns_of_{period}_s": apart(
-            in_turns(period, waits_in("dense"), works), in_turns(period, works, waits_in("sparse")),
+            in_turns(period, waits_in("dense"), works),
+            in_turns(period, works, waits_in("sparse")),
             facts={"groups": {name: Group(name, "0-1", 30) for name in ("dense", "sparse")}},
         )
         for period in (4, 7, 11, 45)
     },
-}  # fmt: skip
+}
 
 
 def page_checks(run, page, interval):

@@ -22,7 +22,7 @@ spec:
       expr: |
         clamp_max(abs(hang:watcher:heartbeat - hang:watcher:last_heartbeat) > 0, 120) or (hang:watcher:interval_seconds and hang:watcher:heard_at)
     - record: hang:watcher:last_heartbeat
-      expr: hang:watcher:heartbeat or (hang:watcher:last_heartbeat and hang:watcher:heard_at)
+      expr: last_over_time(hang:watcher:heartbeat[10m])
     - record: hang:watcher:live
       expr: |
         time() - hang:watcher:heard_at <= 2 * max_over_time(hang:watcher:interval_seconds[3m])
@@ -38,7 +38,8 @@ spec:
       expr: |
         group by (run, world, attempt, instance, host, rank) (
           (hang:rank:quiet_seconds
-           or on (run, world, rank) (hang:rank:silent and on (run, world) hang:job:missing_ranks))
+           or on (run, world, rank) (hang:rank:silent unless on (run, world)
+             (hang:state:ranks unless on (run, world) hang:job:missing_ranks)))
           unless on (run, world, attempt, instance, host) hang:watcher:oldest_heartbeat)
         and on (run, world) hang:watcher:live
     - record: hang:rank:quiet_seconds
