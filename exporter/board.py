@@ -23,8 +23,9 @@ FILE_NAME = "hang-exporter-board"
 
 # Header cells.
 MAGIC, PID, PROGRESS, STEPS, STEP, STEP_BACKS, FAILURES, EXIT = range(8)
-BEAT, TRAINING_THREAD, STACKS_GIVEN, HEAP_END, LAST_STEP_AT = range(8, 13)
-STACKS_WANTED, WATCHER_PID, WATCHER_BEAT = range(16, 19)  # the only cells the watcher writes
+BEAT, TRAINING_THREAD, STACKS_GIVEN, HEAP_END, LAST_STEP_AT, FLIGHT_GIVEN = range(8, 14)
+# The only cells that the watcher writes.
+STACKS_WANTED, FLIGHT_WANTED, WATCHER_PID, WATCHER_BEAT = range(16, 20)
 EXIT_CLEAN, EXIT_CRASH, EXIT_INTERRUPTED, EXIT_UNINSTALLED = range(1, 5)
 
 # A histogram is a count for each bucket and +Inf, then a sum for each.
@@ -92,7 +93,8 @@ class Area(NamedTuple):
 FACTS = Area((RING_END + RECORD_CELLS) * 8, 1 << 20)
 STACKS = Area(sum(FACTS), 1 << 20)
 HEAP = Area(sum(STACKS), 1 << 20)
-SIZE = sum(HEAP)
+FLIGHT = Area(sum(HEAP), 4 << 20)
+SIZE = sum(FLIGHT)
 _TEXT_HEADER = struct.Struct("II")
 _MAX_HEAP_ITEM = 1 << 16
 

@@ -84,7 +84,11 @@ def test_bad_input_gets_one_line_that_names_it(words, message):
 def test_dump_every_reaches_processes_that_never_installed_us(tmp_path):
     mark = uuid.uuid4().hex
     sleeper = [sys.executable, "-c", "import gate; gate.wait()", mark]
-    start = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(JOBS)}, "stdout": subprocess.PIPE}
+    start = {
+        "cwd": tmp_path,
+        "env": {**os.environ, "PYTHONPATH": str(JOBS)},
+        "stdout": subprocess.PIPE,
+    }
     sleepers = [subprocess.Popen(sleeper, **start) for _ in range(3)]
     try:
         for each in sleepers:
@@ -150,7 +154,9 @@ def test_the_demo_works_when_installed_outside_the_checkout(tmp_path, source):
     env = {**os.environ, "TMPDIR": str(tmp_path), "TEST_DEMO": mark, "PYTHONPATH": ""}
     env["PATH"] += f":{os.path.dirname(sys.executable)}"
     where = [python, "-c", "import exporter; print(exporter.__file__)"]
-    assert subprocess.check_output(where, cwd=tmp_path, env=env, text=True).startswith(str(packages))
+    assert subprocess.check_output(where, cwd=tmp_path, env=env, text=True).startswith(
+        str(packages)
+    )
     demo = [python.with_name("hang-exporter"), "demo"]
     output = subprocess.check_output(demo, cwd=tmp_path, env=env, text=True, timeout=300)
     assert "Rank 1 on" in output

@@ -62,7 +62,9 @@ def test_without_ptrace_cause_and_culprit_are_right_and_one_line_says_why(tmp_pa
             ctypes.{"PyDLL" if holding_gil else "CDLL"}(None).sleep(600)  # culprit
         dist.barrier()  # waits
     """
-    with Job(tmp_path, script, 2, "plain", {"HANG_EXPORTER_IDLE_LIMIT": "4"}, prefix=NO_PTRACE) as job:
+    with Job(
+        tmp_path, script, 2, "plain", {"HANG_EXPORTER_IDLE_LIMIT": "4"}, prefix=NO_PTRACE
+    ) as job:
         job.printed("ptrace is denied")
         incident = job.incident()
         waiter, culprit = incident["ranks"]
@@ -90,7 +92,9 @@ def test_a_broken_py_spy_never_blocks_the_verdict(tmp_path, body, note):
         assert first["ranks"][1]["site"] == job.line_of("gate")
         job.until(lambda: any(note in each for each in job.incident()["notes"]), note)
         if "sleep" in body:
-            busy = job.by_rank("pytorch_wait_busy_seconds_total", counter="hang_exporter.dump.py_spy")
+            busy = job.by_rank(
+                "pytorch_wait_busy_seconds_total", counter="hang_exporter.dump.py_spy"
+            )
             assert busy[1] >= 5
         job.release()
         job.release("end")
@@ -139,7 +143,9 @@ def test_the_first_difference_is_shown_though_it_was_long_before_the_hang(tmp_pa
         assert job.incident()["cause"] == "mismatch"
 
 
-@pytest.mark.parametrize("variable", ["HANG_EXPORTER_DUMP_INTERVAL", "MILES_DEBUG_PYSPY_DUMP_INTERVAL"])
+@pytest.mark.parametrize(
+    "variable", ["HANG_EXPORTER_DUMP_INTERVAL", "MILES_DEBUG_PYSPY_DUMP_INTERVAL"]
+)
 def test_periodic_dumps_reach_the_output_a_file_and_a_span(tmp_path, variable):
     from tests.support.otlp_receiver import Receiver
 

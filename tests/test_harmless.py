@@ -285,7 +285,9 @@ def test_the_jobs_sitecustomize_signal_handlers_children_and_debug_server_are_it
         debug.stop_debug_server()
     """
     (tmp_path / "site").mkdir()
-    (tmp_path / "site" / "sitecustomize.py").write_text("import builtins; builtins.customised = True")
+    (tmp_path / "site" / "sitecustomize.py").write_text(
+        "import builtins; builtins.customised = True"
+    )
     (own := tmp_path / "code").mkdir()
     (own / "exporter.py").write_text("owner = 'the job'")
     (own / "train.py").write_text(textwrap.dedent(script))

@@ -97,7 +97,9 @@ def test_a_job_that_is_suspended_and_resumed_is_no_hang(tmp_path, with_watcher):
         for process in reversed(frozen):
             process.resume()
         before = job.by_rank("pytorch_collectives_completed_total")[0]
-        job.until(lambda: job.by_rank("pytorch_collectives_completed_total")[0] > before + 40, "more")
+        job.until(
+            lambda: job.by_rank("pytorch_collectives_completed_total")[0] > before + 40, "more"
+        )
         assert job.by_rank("pytorch_rank_idle_limit_seconds") == {0: 3, 1: 3}
         job.ends_silently()
 

@@ -26,7 +26,8 @@ _POLL_SHARE = 0.1  # of the operation's age, which bounds the error of its laten
 class _Queued:
     calls: list[Call]  # several for a coalesced batch
     result: Any  # a future that holds no tensor; None if the backend returned no Work
-    seq: int  # the backend's own number for it
+    seq: int  # the backend's own number for the group's last collective
+    transfers: int  # and for its last send, recv or batch of them, which it counts apart
 
 
 @dataclass
@@ -37,7 +38,8 @@ class DeviceQueue:
     status_key: str | None  # set for classic NCCL, whose watchdog publishes a status
     items: deque[_Queued] = field(default_factory=deque)
     batch: list[Call] | None = None  # while calls are being coalesced
-    mixed: bool = False  # it has had a send or recv, whose numbers spoil the status
+    transfers: int = 0
+    transfers_ended: int = 0
 
 
 class Completions:
@@ -64,7 +66,6 @@ class Completions:
         """A call to a backend, such as NCCL, that returns once the work is queued."""
         for call in calls:
             self._cells[call[0]] = board.QUEUED
-            queue.mixed |= call[2] <= board.RECV
         if queue.batch is not None:
             queue.batch += calls
             return
@@ -73,7 +74,8 @@ class Completions:
             self._give_up(calls)
             return
         seq = torch_api.sequence_number(queue.backend) if queue.status_key else 0
-        queue.items.append(_Queued(calls, result, seq))
+        queue.transfers += calls[0][2] <= board.RECV
+        queue.items.append(_Queued(calls, result, seq, queue.transfers))
 
     def wrap_wait(self, original: Callable[..., Any]) -> Callable[..., Any]:
         take, cells, complete = self.works.pop, self._cells, self._recorder.complete
@@ -205,8 +207,7 @@ class Completions:
             if item.result is not None:
                 done = item.result.done()
             else:  # it ran on the caller's stream, and so before all that was queued after it
-                numbered = status is not None and not queue.mixed and status.completed >= item.seq
-                done = later_ended or numbered
+                done = later_ended or (status is not None and _is_past(status, item, queue))
             if done:
                 later_ended = True
                 ended.append(item)
@@ -215,9 +216,10 @@ class Completions:
             else:
                 queue.items.appendleft(head := item)
         for item in reversed(ended):
+            queue.transfers_ended += item.calls[0][2] <= board.RECV
             self._end(item.calls, "" if item.result is None else torch_api.failure(item.result))
         # Starts are seen only with timing on; without it the number stays at -1.
-        if head and status and status.started > 0 and not queue.mixed:
+        if head and status and status.started > 0 and not queue.transfers:
             state = board.NOT_STARTED if status.started < head.seq else board.QUEUED
             for call in head.calls:
                 self._cells[call[0]] = state
@@ -235,6 +237,12 @@ class Completions:
             "the backend does not report it (for NCCL, set TORCH_NCCL_TRACE_BUFFER_SIZE=2000)",
         )
         self._end(calls, "")
+
+
+def _is_past(status: torch_api.Status, item: _Queued, queue: DeviceQueue) -> bool:
+    """The status has one number for whatever ended last, which may be an earlier send or recv."""
+    earlier_transfers = range(queue.transfers_ended, item.transfers + 1)
+    return status.completed >= item.seq and status.completed not in earlier_transfers
 
 
 def _count_our_references() -> int:

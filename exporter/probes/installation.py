@@ -77,7 +77,9 @@ class Installation:
         with guard("steps that a scaler skips"):
             torch_api.watch_scalers(patches, probe.sheet.progress)
         with guard("CUDA graphs"):
-            torch_api.watch_graphs(patches, probe.device_times.before_capture, probe.sheet.progress)
+            torch_api.watch_graphs(
+                patches, probe.flight_recorder.before_capture, probe.sheet.progress
+            )
         with guard("ranks of mp.spawn before they join"):
             # A forked child enters through its parent's wrapper, with a probe of its own.
             torch_api.watch_spawn(patches, guarded(lambda index: self.probe.spawned(index)))

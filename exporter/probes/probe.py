@@ -12,7 +12,7 @@ from exporter import board, identity
 from exporter.identity import INSIDE_RANK, Rendezvous
 from exporter.probes import torch_api
 from exporter.probes.completion import Completions
-from exporter.probes.device_time import DeviceTimes
+from exporter.probes.flight_recorder import FlightRecorder
 from exporter.probes.groups import Groups
 from exporter.probes.link import HostWatcher, Link
 from exporter.probes.recorder import Recorder
@@ -37,7 +37,7 @@ class Probe:
         recorder = Recorder(self.sheet)
         self.completions = Completions(recorder, self._service.wake)
         self.groups = Groups(recorder, self.completions, self._join_world, self._leave_world)
-        self.device_times = DeviceTimes(recorder, self.groups)
+        self.flight_recorder = FlightRecorder(recorder, self.groups)
         self.steps = Steps(self.sheet, self._on_step)
         self.has_groups = False  # whether torch lets us follow them
         self._forked, self._confirmed = forked, False
@@ -90,7 +90,7 @@ class Probe:
                 how = board.EXIT_INTERRUPTED
             elif isinstance(error, Exception):
                 how = board.EXIT_CRASH
-            self.device_times.close()
+            self.flight_recorder.close()
             self.completions.close()
             self.sheet.cells[board.EXIT] = how
 
@@ -180,5 +180,6 @@ class Probe:
         if self.has_groups and not self._exit_noted:
             with self.sheet.guard("collectives"):
                 self.groups.sweep()
-            with self.sheet.guard("times on the device"):
-                self.device_times.sample()
+            with self.sheet.guard("the flight recorder"):
+                self.flight_recorder.answer()
+                self.flight_recorder.sample()

@@ -1,10 +1,8 @@
 """Asking torch's control server in a rank, which answers even while the GIL is held."""
 
 import json
-import pickle
 import socket
 import time
-from collections.abc import Collection
 from typing import Any
 
 from exporter.diagnosis.model import WaitCounter
@@ -57,26 +55,3 @@ class TorchCounters:
             before = values[name].busy_seconds if name in values else 0.0
             values[name] = WaitCounter(counter["total_calls"], active, max(before, busy))
         self.values = values
-
-
-def flight_record(pid: int, descriptor: int, handlers: Collection[str], seconds: float) -> bytes:
-    """The recorder's dump as `torchfrtrace` reads it; empty if nothing is recorded.
-
-    torch's own pickle dump needs the GIL for its stacks, so we ask for JSON and pickle that.
-    """
-    for handler in ("dump_nccl_trace_json", "fr_trace_json?backend=nccl2", "fr_trace_json"):
-        if handler.partition("?")[0] not in handlers:
-            continue
-        try:
-            dump = ask(pid, descriptor, handler, seconds)
-        except ValueError:  # this torch has no such recorder
-            continue
-        if dump.get("entries"):
-            for entry in dump["entries"]:
-                entry.update(process_group=tuple(entry["process_group"]), frames=[])
-            dump["pg_status"] = {
-                group: {name: int(value) for name, value in status.items()}
-                for group, status in dump.get("pg_status", {}).items()
-            }
-            return pickle.dumps(dump, protocol=2)
-    return b""

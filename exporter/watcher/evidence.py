@@ -1,8 +1,12 @@
 """Evidence that is slow to get or disturbs a rank, and so is taken only of a declared hang."""
 
+import contextlib
 import os
+import pickle
+import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from exporter import board
 from exporter.diagnosis.model import Thread
@@ -12,6 +16,7 @@ from exporter.watcher.case import Case
 from exporter.watcher.tracker import Tracker
 
 RECORDER_DEADLINE = 5.0
+_INSIDE_DEADLINE = 2.0
 _MOST_NATIVE = 2
 
 
@@ -39,16 +44,52 @@ def _save_flight_record(case: Case, tracker: Tracker) -> None:
         return
     try:
         with tracker.dump_timers.timing("flight_recorder"):
-            record = control.flight_record(
-                tracker.pid, facts.control, facts.handlers, RECORDER_DEADLINE
-            )
+            record = _flight_record(tracker, facts.control)
         if record:
             case.saved.wait(RECORDER_DEADLINE)
-            files.replace(case.path.with_suffix(".flight") / f"rank_{tracker.number}", record)
+            path = case.path.with_suffix(".flight") / f"rank_{tracker.number}"
+            files.replace(path, _for_torchfrtrace(record))
     except TimeoutError:
         case.amend(f"{dump} did not return within {RECORDER_DEADLINE:.0f} s")
     except OSError as error:
         case.amend(f"{dump} failed: {error.strerror}")
+
+
+def _flight_record(tracker: Tracker, descriptor: int) -> Any:
+    def from_server(*handlers: str) -> Any:
+        for handler in handlers:
+            if handler.partition("?")[0] in tracker.reader.facts.handlers:
+                with contextlib.suppress(ValueError):  # this torch has no such recorder
+                    record = control.ask(tracker.pid, descriptor, handler, RECORDER_DEADLINE)
+                    if record.get("entries"):
+                        return record
+        return None
+
+    # The last choice needs no GIL, but has only the unfinished entries.
+    return (
+        from_server("dump_nccl_trace_json")
+        or _from_inside(tracker)
+        or from_server("fr_trace_json?backend=nccl2", "fr_trace_json")
+    )
+
+
+def _from_inside(tracker: Tracker) -> Any:
+    cells, deadline = tracker.reader.cells, time.monotonic() + _INSIDE_DEADLINE
+    cells[board.FLIGHT_WANTED] += 1
+    while cells[board.FLIGHT_GIVEN] < cells[board.FLIGHT_WANTED]:
+        if time.monotonic() > deadline or tracker.gone:
+            return None
+        time.sleep(0.05)
+    return tracker.reader.board.read(board.FLIGHT)
+
+
+def _for_torchfrtrace(record: dict[str, Any]) -> bytes:
+    """torch's own pickle dump needs the GIL, so we take JSON and give it the pickle's form."""
+    for entry in record.setdefault("entries", []):
+        entry.update(process_group=tuple(entry["process_group"]), frames=[])
+    for status in record.get("pg_status", {}).values():
+        status.update({name: int(value) for name, value in status.items()})
+    return pickle.dumps(record, protocol=2)
 
 
 def _add_native_frames(case: Case, tracker: Tracker) -> None:

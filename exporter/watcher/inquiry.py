@@ -19,7 +19,7 @@ from exporter.watcher.world import World
 
 _LEAD = 1.5  # a dump starts this long before a verdict is due
 _PATIENCE = 1.0  # and the verdict waits this much longer for it
-_FRESH_FOR = 4.0
+_FRESH_FOR = 3.0
 _RULES_MAY_PAGE_AFTER = 2.0  # with a second to take the dump
 _GATHER_FAILURES = 1.0
 
@@ -29,7 +29,12 @@ class _Taking:
     dump: Dump
     began: float
     marks: set[str]
+    stuck: list[Tracker]  # when it began
     used: bool = False
+
+    @property
+    def outdated(self) -> bool:
+        return any(tracker.progress != self.dump.progress[tracker] for tracker in self.stuck)
 
 
 class Inquiry:
@@ -58,19 +63,22 @@ class Inquiry:
             self.case.say(f"The hang in {world.key.run} has ended by itself after {seconds}")
             self.close("the hang ended by itself")
         self._use_dump(now)
+        if self._taking and not self.case and not world.ranks:
+            self._taking = None
         if not any(tracker.trace_id for tracker in world.live) and self._taking is None:
             self._trace_id = ""
         if self.case or not world.ranks:
             return
         finding = world.finding if world.finding and world.finding.conclusive else None
         taking = self._taking
-        if taking and taking.used and now - taking.began > _FRESH_FOR:
+        if taking and (taking.outdated or (taking.used and now - taking.began > _FRESH_FOR)):
             taking = self._taking = None
         if taking and taking.used and taking.marks == {"early"}:
             taking = None
         if taking is None and (marks := self._new_marks(finding)):
+            stuck = [tracker for tracker in world.live if tracker.state != "running"]
             dump = Dump(world.live, all_ranks, with_py_spy=marks != {"early"})
-            taking = self._taking = _Taking(dump, now, marks)
+            taking = self._taking = _Taking(dump, now, marks, stuck)
             self._trace_id = self._trace_id or os.urandom(16).hex()
         ready = taking and (taking.used or now - taking.began >= _LEAD + _PATIENCE)
         if finding and finding.due and taking and ready:
@@ -129,13 +137,14 @@ class Inquiry:
             return  # the incident will carry these stacks
         dump = self.dump_record(taking.dump, now, self._trace_id)
         self._desk.span(dump)
+        folder = world.settings.folder
+        if not world.whole and taking.marks != {"early"}:
+            self._desk.write(lambda: files.save_dump(folder, dump))
         if "long" not in taking.marks:
             return
         sites = {rank.site for rank in dump.ranks if rank.waits}
         topic = f"{world.key.run} {sorted(sites)}"
         if not world.whole:
-            folder = world.settings.folder
-            self._desk.write(lambda: files.save_dump(folder, dump))
             line = (
                 f"No progress here: {dump.summary}. This node sees only part of the job, so the"
                 f" verdict is left to the rules. Stacks: {files.run_folder(folder, dump.run)}"

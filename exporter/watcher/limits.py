@@ -23,12 +23,15 @@ class Limits:
             if site in self._by_site or len(self._by_site) < _MOST_SITES:
                 self._by_site[site] = max(self._by_site.get(site, 0.0), seconds)
 
+    def anywhere(self, settings: Settings) -> float:
+        """The idle limit at a site with no history."""
+        return max(settings.idle_limit, LEARNED_FACTOR * self._longest_pause)
+
     def apply(self, rank: Rank, settings: Settings, started: bool, phase_limit: float) -> None:
         if rank.phase:
             rank.idle_limit = rank.busy_limit = phase_limit
             return
-        pause = max(self._longest_pause, self._by_site.get(rank.site, 0.0))
-        learned = max(settings.idle_limit, LEARNED_FACTOR * pause)
+        learned = max(self.anywhere(settings), LEARNED_FACTOR * self._by_site.get(rank.site, 0.0))
         rank.idle_limit = learned if started else settings.startup_limit
         timeouts = [rank.groups[op.group].timeout for op in rank.waits if op.group in rank.groups]
         by_timeout = min([LONGEST_BUSY_LIMIT, *(TIMEOUT_SHARE * each for each in timeouts)])

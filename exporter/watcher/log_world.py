@@ -34,6 +34,7 @@ class LogWorld:
         self.case: Case | None = None
         self._progress = self._log.progress
         self._progress_at: float | None = None
+        self._steps = 0
         self._longest_pause = 0.0
         self._stopped = threading.Event()
         threads.start(self._follow)
@@ -51,16 +52,19 @@ class LogWorld:
             if self.case:
                 self.case.say(f"The log of {self.run} moves again")
                 self.case.close("the hang ended by itself")
-            elif self._progress_at is not None and self._progress and log.steps:
+            elif self._progress_at is not None and self._steps:
                 self._longest_pause = max(self._longest_pause, now - self._progress_at)
             self.case, self._progress, self._progress_at = None, log.progress, now
+            self._steps = log.steps
+            if self.job is None:  # it may have stood still since long before we came
+                self._progress_at -= log.idle_for
         rank = self.snapshot(now)
         if self.case is None and rank.can_stall and rank.quiet >= rank.idle_limit:
             self._open(rank, page_delay)
 
     def snapshot(self, now: float) -> Rank:
         log = self._log
-        stalled = round(now - (self._progress_at or now), 3)
+        stalled = round(now - (now if self._progress_at is None else self._progress_at), 3)
         limit = max(self._settings.idle_limit, LEARNED_FACTOR * self._longest_pause)
         idle = stalled >= RUNNING_FOR and not self.superseded
         # Under `run`, steps that the file held before are those of an earlier job.
@@ -103,3 +107,4 @@ class LogWorld:
         self._log.poll()
         while not self._stopped.wait(_POLL):
             self._log.poll()
+        self._log.close()

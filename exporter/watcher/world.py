@@ -124,6 +124,6 @@ class World:
         )
         # If our ranks only wait, a rank on another node may be busy.
         self._spoiled |= not free and not self.whole
-        was_hang = seconds >= max(rank.idle_limit for rank in free or live)
-        was_hang |= bool(self._pause and self._pause.was_hang)
+        # Also when only its site's own limit has kept it from being reported again.
+        was_hang = seconds >= self._limits.anywhere(self.settings)
         self._pause = _Pause(seconds, [rank.site for rank in free or live], was_hang)

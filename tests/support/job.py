@@ -233,7 +233,11 @@ def _launch(launcher, ranks, script, launcher_args):
         job = f"MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()} WORLD_SIZE={ranks}"
         start = f'{shlex.join([PYTHON, *script])} & pids="$pids $!";'
         starts = " ".join(f"{job} RANK={rank} {start}" for rank in range(ranks))
-        return ["sh", "-c", starts + " for p in $pids; do wait $p || code=$?; done; exit ${code:-0}"]
+        return [
+            "sh",
+            "-c",
+            starts + " for p in $pids; do wait $p || code=$?; done; exit ${code:-0}",
+        ]
     meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     torchrun = [PYTHON, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     return [*torchrun, *meeting, *launcher_args, *script]

@@ -69,7 +69,11 @@ class Receiver:
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
-                take(kinds[self.path].FromString(self.rfile.read(int(self.headers["Content-Length"]))))
+                take(
+                    kinds[self.path].FromString(
+                        self.rfile.read(int(self.headers["Content-Length"]))
+                    )
+                )
                 self.send_response(200)
                 self.send_header("Content-Length", "0")
                 self.end_headers()

@@ -12,6 +12,7 @@ from exporter.probes.torch_api.operations import (
     classic_nccl_status,
     device_durations,
     failure,
+    flight_record,
     has_hooks,
     hook_op_reader,
     intercept_operators,
@@ -23,7 +24,12 @@ from exporter.probes.torch_api.operations import (
     watch_coalescing,
     watch_waits,
 )
-from exporter.probes.torch_api.patches import Patches, hide_from_compiler, is_torch_file, keep_forever
+from exporter.probes.torch_api.patches import (
+    Patches,
+    hide_from_compiler,
+    is_torch_file,
+    keep_forever,
+)
 from exporter.probes.torch_api.training import (
     is_loader_worker,
     spawn_index,
@@ -52,7 +58,7 @@ __all__ = [
     "classic_nccl_status",
     "device_durations",
     "existing_groups",
-    "failure", "keep_forever", "features",
+    "failure", "flight_record", "keep_forever", "features",
     "group_count",
     "group_name",
     "has_hooks",

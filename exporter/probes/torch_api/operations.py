@@ -1,5 +1,6 @@
 """Collectives: the hooks and operators that they pass, and what says that they have ended."""
 
+import contextlib
 import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -217,6 +218,17 @@ def classic_nccl_status() -> dict[str, Status]:
         key: Status(*(int(status[f"last_{name}_collective"]) for name in Status._fields))
         for key, status in statuses.items()
     }
+
+
+def flight_record() -> Any:
+    """Without stacks, whose symbolising has hung jobs. Classic NCCL's is not read from here."""
+    dump = getattr(native(), "_dump_fr_trace_json", None)
+    if dump is None:
+        return None
+    with contextlib.suppress(TypeError):  # this torch has only one recorder
+        if (record := json.loads(dump(True, False, "nccl2"))).get("entries"):
+            return record
+    return json.loads(dump(True, False))
 
 
 def device_durations(classic: bool) -> Iterator[tuple[int, str, int, float]]:

@@ -1,5 +1,6 @@
-"""How long collectives ran on the GPU, sampled from NCCL's flight recorder."""
+"""Reading torch's flight recorder: times on the GPU, and the whole record of a hung job."""
 
+import contextlib
 import os
 import threading
 import time
@@ -12,7 +13,7 @@ from exporter.probes.recorder import Recorder
 INTERVAL = 30.0  # reading the recorder takes some 40 ms
 
 
-class DeviceTimes:
+class FlightRecorder:
     def __init__(self, recorder: Recorder, groups: Groups) -> None:
         self._recorder, self._groups = recorder, groups
         timing = os.environ.get("TORCH_NCCL_ENABLE_TIMING", "0").lower()
@@ -20,7 +21,7 @@ class DeviceTimes:
         self._due = time.monotonic() + INTERVAL
         self._last_record: dict[bool, int] = {}
         self._reading = threading.Lock()
-        self._has_captured = False
+        self._has_captured = self._closed = False
 
     def before_capture(self) -> None:
         """Reading classic NCCL's entries queries CUDA events, which breaks a graph capture."""
@@ -29,18 +30,27 @@ class DeviceTimes:
             pass
 
     def close(self) -> None:
-        self._enabled = False
+        self._closed = True
         if self._reading.acquire(timeout=0.2):
             self._reading.release()
 
+    def answer(self) -> None:
+        """torch's control server gives only the unfinished entries, so the watcher asks us."""
+        sheet = self._recorder.sheet
+        if (wanted := sheet.cells[board.FLIGHT_WANTED]) != sheet.cells[board.FLIGHT_GIVEN]:
+            with self._reading, contextlib.suppress(ValueError):  # too large
+                if not self._closed:
+                    sheet.board.write(board.FLIGHT, torch_api.flight_record())
+            sheet.cells[board.FLIGHT_GIVEN] = wanted
+
     def sample(self) -> None:
-        if time.monotonic() < self._due:
+        if not self._enabled or time.monotonic() < self._due:
             return
         self._due = time.monotonic() + INTERVAL
         queues = [tap.queue for tap in list(self._groups.taps.values()) if tap.queue]
         for classic in {queue.status_key is not None for queue in queues}:
             with self._reading:
-                if self._enabled and not (classic and self._has_captured):
+                if not self._closed and not (classic and self._has_captured):
                     self._record(classic)
 
     def _record(self, classic: bool) -> None:
