@@ -14,6 +14,7 @@ from exporter.probes.sheet import describe
 # Which tensors have a total size that all members must agree on.
 _SIZED_BY_OUTPUT = (board.ALL_GATHER, board.SCATTER, board.RECV)
 _UNSIZED = (board.ALL_TO_ALL,)
+RECORDED: dict[int, Any] = {}  # threads that are inside a call which needs no hook to record it
 
 
 class Tap:
@@ -23,22 +24,22 @@ class Tap:
         self, group: Group, process_group: Any, recorder: Recorder, completions: Completions
     ) -> None:
         self.group, self._recorder, self._completions = group, recorder, completions
-        self._process_group = process_group
+        self.process_group = process_group
         self.cpu_is_host, device_backend = torch_api.backends(process_group)
         self.queue: DeviceQueue | None = None
         if device_backend is not None:
             self.queue = DeviceQueue(device_backend, torch_api.status_key(device_backend))
             completions.queues[group] = self.queue
         # By thread: the call between its two hooks, whether it is on the host, and if it blocks.
-        self._open: dict[int, tuple[Call, bool, bool]] = {}
+        self.open: dict[int, tuple[Call, bool, bool]] = {}
 
     def begin(
         self, op: int, tensors: Sequence[Any], root: int, is_async: bool, on_cpu: bool
     ) -> None:
         """`on_cpu` counts only where there are no tensors."""
         thread = get_ident()
-        if thread in self._open:
-            self._recorder.retract(self._open.pop(thread)[0])
+        if thread in self.open:
+            self._recorder.retract(self.open.pop(thread)[0])
         dtype, size = None, -1
         if tensors:
             first = tensors[0]
@@ -55,10 +56,10 @@ class Tap:
                 return
         blocking = on_host and not is_async
         call = self._recorder.issue(self.group, op, dtype, size, root, blocking)
-        self._open[thread] = (call, on_host, blocking)
+        self.open[thread] = (call, on_host, blocking)
 
     def end(self, work: Any) -> None:
-        opened = self._open.pop(get_ident(), None)
+        opened = self.open.pop(get_ident(), None)
         if opened is None:
             return
         call, on_host, blocking = opened
@@ -72,7 +73,7 @@ class Tap:
             self._completions.on_host(call, work)
 
     def raised(self, error: BaseException) -> None:
-        if opened := self._open.pop(get_ident(), None):
+        if opened := self.open.pop(get_ident(), None):
             if opened[0][2] == board.MONITORED_BARRIER:  # it waits inside the call
                 self._recorder.fail(opened[0], describe(error), in_call=True)
             else:
@@ -80,21 +81,23 @@ class Tap:
 
     def sweep(self) -> None:
         """No hook fires when a backend refuses a call, so look for threads that have left one."""
-        for thread, opened in list(self._open.items()):
+        for thread, opened in list(self.open.items()):
             left = thread == get_ident() or not _is_in_torch(thread)
-            if left and self._open.get(thread) is opened:
-                del self._open[thread]
+            if left and self.open.get(thread) is opened:
+                del self.open[thread]
                 self._recorder.retract(opened[0])
 
     def attach(self) -> None:
         if torch_api.has_hooks():
-            torch_api.add_hooks(self._process_group, *self._hooks())
+            torch_api.add_hooks(self.process_group, *self._hooks())
 
     def detach(self) -> None:
         """A group that still has a hook when it is freed, after Python has ended, segfaults."""
-        group, self._process_group = self._process_group, None
+        group, self.process_group = self.process_group, None
         if group is not None and torch_api.has_hooks():
-            if self._open.keys() - {get_ident()}:  # removing a hook takes no lock
+            if (self.open.keys() | RECORDED.keys()) - {
+                get_ident()
+            }:  # removing a hook takes no lock
                 torch_api.keep_forever(group)
             else:
                 torch_api.remove_hooks(group)
@@ -104,26 +107,67 @@ class Tap:
         op_of = torch_api.hook_op_reader()
 
         def before(args: Any) -> None:
+            if get_ident() in RECORDED:
+                return
             try:
                 op = op_of(args)
                 if op is None:
                     return
                 tensors = args.output_tensors if op in _SIZED_BY_OUTPUT else args.input_tensors
-                if op == board.ALL_REDUCE:  # the commonest, and it has no root to read
-                    begin(op, tensors, -1, args.async_op, True)
-                else:
-                    on_cpu = bool(tensors) or torch_api.barrier_is_on_cpu(args)
-                    begin(op, tensors, args.root, args.async_op or op <= board.RECV, on_cpu)
+                on_cpu = bool(tensors) or torch_api.barrier_is_on_cpu(args)
+                begin(op, tensors, args.root, args.async_op or op <= board.RECV, on_cpu)
             except Exception as error:
                 fault("collectives", error)
 
         def after(args: Any) -> None:
+            if get_ident() in RECORDED:
+                return
             try:
                 end(args.work)
             except Exception as error:
                 fault("collectives", error)
 
         return before, after
+
+
+def shortcut(
+    original: Callable[..., Any], plain_tensor: type, taps: dict[Any, Tap], completions: Completions
+) -> Callable[..., Any]:
+    """Record a blocking all-reduce on the host from its Python arguments.
+
+    Such a call can take as little as 20 µs, and merely reading a hook's arguments adds a quarter.
+    """
+    recorder, works, all_reduce = completions.recorder, completions.works, board.ALL_REDUCE
+    issue, find = recorder.issue, taps.get
+
+    # pybind11 tells this from a Python override by its name and its first argument.
+    def allreduce(self: Any, *args: Any, **kwargs: Any) -> Any:
+        thread = get_ident()
+        try:
+            tap, call = find(self), None
+            if tap and tap.queue is None and type(args[0]) is list and thread not in tap.open:
+                (tensor,), options = args
+                if type(tensor) is plain_tensor and tensor.is_cpu and not options.asyncOp:
+                    call = issue(tap.group, all_reduce, tensor.dtype, tensor.numel(), -1, True)
+        except Exception:  # another form of the call, which the hooks will see
+            call = None
+        if call is None:
+            return original(self, *args, **kwargs)
+        RECORDED[thread] = call
+        try:
+            work = original(self, *args, **kwargs)
+        except BaseException:
+            recorder.retract(call)
+            raise
+        finally:
+            RECORDED.pop(thread, None)
+        if work is None:
+            recorder.complete(call)
+        else:
+            works[work] = call
+        return work
+
+    return allreduce
 
 
 def _is_in_torch(thread: int) -> bool:

@@ -44,7 +44,7 @@ class DeviceQueue:
 
 class Completions:
     def __init__(self, recorder: Recorder, wake: Callable[[], None]) -> None:
-        self._recorder, self._cells, self._wake = recorder, recorder.cells, wake
+        self.recorder, self._cells, self._wake = recorder, recorder.cells, wake
         self.works: dict[Any, Call] = {}  # of host backends, until they end or are awaited
         self._results: dict[Call, Any] = {}  # better evidence than the Work, where there is some
         self._unheard: list[Call] = []
@@ -78,7 +78,7 @@ class Completions:
         queue.items.append(_Queued(calls, result, seq, queue.transfers))
 
     def wrap_wait(self, original: Callable[..., Any]) -> Callable[..., Any]:
-        take, cells, complete = self.works.pop, self._cells, self._recorder.complete
+        take, cells, complete = self.works.pop, self._cells, self.recorder.complete
         awaited = board.AWAITED
 
         # pybind11 tells this from a Python override by its name and its first argument.
@@ -98,7 +98,7 @@ class Completions:
                 fault("collectives", error)
             return ended
 
-        interrupted, fault = self._wait_raised, self._recorder.sheet.fault
+        interrupted, fault = self._wait_raised, self.recorder.sheet.fault
         return wait
 
     def poll(self, *, status: bool = True) -> float:
@@ -114,7 +114,7 @@ class Completions:
 
     def on_step(self) -> None:
         while self._unheard:
-            self._recorder.complete(self._unheard.pop())
+            self.recorder.complete(self._unheard.pop())
         if self.works or self.queues:
             self.poll(status=False)
 
@@ -136,13 +136,13 @@ class Completions:
     def _wait_raised(
         self, work: Any, call: Call, state: int, error: BaseException, timed: bool
     ) -> None:
-        with self._recorder.sheet.guard("collectives"):
+        with self.recorder.sheet.guard("collectives"):
             still_running = timed and call[2] > board.RECV and not work.is_completed()
             if still_running or not isinstance(error, Exception):
                 self._cells[call[0]] = state
                 self.works[work] = call
             else:
-                self._recorder.fail(call, describe(error), in_call=True)
+                self.recorder.fail(call, describe(error), in_call=True)
 
     def _poll_hosts(self) -> float:
         youngest = None
@@ -165,7 +165,7 @@ class Completions:
         for call in [c for c in self._unheard if self._overtaken(c)]:
             with contextlib.suppress(ValueError):
                 self._unheard.remove(call)
-                self._recorder.complete(call)
+                self.recorder.complete(call)
         if youngest is None:
             return float("inf")
         return max(_FASTEST_POLL, _POLL_SHARE * (time.monotonic() - youngest))
@@ -176,7 +176,7 @@ class Completions:
 
     def _dropped(self, call: Call) -> None:
         if call[2] <= board.RECV:
-            self._recorder.complete(call)
+            self.recorder.complete(call)
         else:  # C++ may be about to wait for it, as it does for functional collectives
             self._unheard.append(call)
 
@@ -201,7 +201,9 @@ class Completions:
     def _poll_queue(
         self, queue: DeviceQueue, items: list[_Queued], status: torch_api.Status | None
     ) -> None:
-        later_ended = status is not None and status.completed == status.enqueued
+        last = items[-1]  # if that is a send or recv, equal numbers may be one of each kind
+        drained = status is not None and status.completed == status.enqueued
+        later_ended = drained and last.result is None
         ended, head = [], None
         for item in reversed(items):
             if item.result is not None:
@@ -227,12 +229,12 @@ class Completions:
     def _end(self, calls: list[Call], failure: str) -> None:
         for call in calls:
             if failure:
-                self._recorder.fail(call, failure)
+                self.recorder.fail(call, failure)
             else:
-                self._recorder.complete(call)
+                self.recorder.complete(call)
 
     def _give_up(self, calls: list[Call]) -> None:
-        self._recorder.sheet.fault(
+        self.recorder.sheet.fault(
             "the end of collectives on the device",
             "the backend does not report it (for NCCL, set TORCH_NCCL_TRACE_BUFFER_SIZE=2000)",
         )

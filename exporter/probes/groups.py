@@ -32,6 +32,7 @@ class Groups:
         self._recorder, self._completions, self._sheet = recorder, completions, recorder.sheet
         self._join_world, self._leave_world = join_world, leave_world
         self.taps: dict[str, Tap] = {}  # by torch's name for the group
+        self.taps_by_object: dict[Any, Tap] = {}
         self._facts: dict[Group, dict[str, Any]] = {}
         self._free_slots = list(reversed(range(board.MAX_GROUPS)))
         self._made: Counter[str] = Counter()
@@ -92,7 +93,7 @@ class Groups:
         with self._sheet.guard(_FEATURE):
             for each in list(self.taps) if name is None else [name]:
                 if tap := self.taps.pop(each, None):
-                    tap.detach()
+                    self._detach(tap)
                     self._remove(tap.group)
             self._torch_count = -1
             if name is None:
@@ -109,7 +110,7 @@ class Groups:
 
     def detach(self) -> None:
         while self.taps:
-            self.taps.popitem()[1].detach()
+            self._detach(self.taps.popitem()[1])
 
     def _begin_set_up(self, plan: torch_api.GroupPlan) -> Call | None:
         if not torch_api.group_count():
@@ -167,10 +168,14 @@ class Groups:
         tap = Tap(group, process_group, self._recorder, self._completions)
         name = torch_api.group_name(process_group)
         if earlier := self.taps.get(name):  # `adopt` came first, from another thread
-            earlier.detach()
+            self._detach(earlier)
             self._remove(earlier.group)
-        self.taps[name] = tap
+        self.taps[name] = self.taps_by_object[process_group] = tap
         tap.attach()
+
+    def _detach(self, tap: Tap) -> None:
+        self.taps_by_object.pop(tap.process_group, None)
+        tap.detach()
 
     def _remove(self, group: Group) -> None:
         self._completions.forget(group)

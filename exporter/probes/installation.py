@@ -4,9 +4,11 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from exporter.probes import torch_api
+from exporter.probes.collectives import RECORDED, shortcut
 from exporter.probes.imports import AfterImport
 from exporter.probes.link import HostWatcher, allow_tracing
 from exporter.probes.probe import Probe
@@ -52,6 +54,7 @@ class Installation:
                 torch_api.intercept_operators(
                     self._kernels,
                     lambda name: self.probe.groups.taps.get(name),
+                    RECORDED,
                     lambda feature, error: self.probe.sheet.fault(feature, error),
                 )
         with guard("this rank"):
@@ -90,6 +93,11 @@ class Installation:
             probe.has_groups = True
         with guard("waits for collectives"):
             torch_api.watch_waits(patches, probe.completions.wrap_wait)
+        with guard("all-reduces cheaply"):
+            taps, completions = probe.groups.taps_by_object, probe.completions
+            torch_api.watch_all_reduce(
+                patches, partial(shortcut, taps=taps, completions=completions)
+            )
         with guard("coalesced collectives"):
             torch_api.watch_coalescing(patches, probe.coalescing_started, probe.coalescing_ended)
 

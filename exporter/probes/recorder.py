@@ -3,6 +3,7 @@
 import sys
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import cycle
 from threading import get_ident
 from time import monotonic
 from typing import Any
@@ -14,6 +15,7 @@ from exporter.board import (
     COMPLETED,
     DONE,
     IN_FLIGHT,
+    INIT,
     ISSUED,
     PROGRESS,
     RECORD_CELLS,
@@ -49,15 +51,17 @@ class Recorder:
         self.cells, self.reals, self._memory = sheet.cells, sheet.reals, sheet.board.memory
         self._stacks = CallStacks(sheet.board)
         self._dtypes: dict[Any, int] = {None: 0}
-        self._cursor = RING
+        self._records = cycle(range(RING, RING_END, RECORD_CELLS))
         self._last_issue = 0.0
 
     def issue(
         self, group: Group, op: int, dtype: Any, size: int, root: int, blocking: bool
     ) -> Call:
         # No call or loop comes between reading and writing a cell, so the GIL makes that atomic.
-        now, cells, base = monotonic(), self.cells, group.base
-        if op >= board.INIT:
+        now = monotonic()
+        cells = self.cells
+        base = group.base
+        if op >= INIT:
             seq = 0
         else:
             cells[base + ISSUED] += 1
@@ -65,8 +69,7 @@ class Recorder:
                 seq = cells[base] = cells[base] + 1
             else:
                 seq = -1
-        at = self._cursor
-        self._cursor = at + RECORD_CELLS if at + RECORD_CELLS < RING_END else RING
+        at = next(self._records)
         if cells[at] >= IN_FLIGHT:
             at = self._free_record()
         stack = 0 if blocking and now - self._last_issue < _RAPID else self._stacks.capture()
@@ -84,10 +87,11 @@ class Recorder:
 
     def complete(self, call: Call) -> None:
         at, group, op, issued_at = call
-        cells, seconds = self.cells, monotonic() - issued_at
+        seconds = monotonic() - issued_at
+        cells = self.cells
         cells[at] = DONE
         cells[PROGRESS] += 1
-        if op < board.INIT and group.base:
+        if op < INIT and group.base:
             cell = (group.histograms[op] or self.histogram(group, op)) + bisect_left(
                 BUCKETS, seconds
             )
@@ -109,7 +113,7 @@ class Recorder:
         """The backend refused the call, so it took no position in its group."""
         at, group, op, _ = call
         self.cells[at] = 0
-        if RECV < op < board.INIT and group.base:
+        if RECV < op < INIT and group.base:
             self.cells[group.base + board.POSITION] -= 1
 
     def histogram(self, group: Group, index: int) -> int:
@@ -121,8 +125,7 @@ class Recorder:
 
     def _free_record(self) -> int:
         for _ in range(64):
-            at = self._cursor
-            self._cursor = at + RECORD_CELLS if at + RECORD_CELLS < RING_END else RING
+            at = next(self._records)
             if self.cells[at] < IN_FLIGHT:
                 return at
         return board.OVERFLOW_RECORD

@@ -2,8 +2,9 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cache
+from threading import get_ident
 from typing import Any, NamedTuple, Protocol
 
 from exporter import board
@@ -66,7 +67,7 @@ def barrier_is_on_cpu(args: Any) -> bool:
 
 
 def intercept_operators(
-    patches: Patches, find: Find, fault: Callable[[str, Exception], None]
+    patches: Patches, find: Find, recorded: Container[int], fault: Callable[[str, Exception], None]
 ) -> None:
     """Put a kernel before each c10d operator that passes no hook: all of them on an older torch."""
     library = torch().library.Library("c10d", "IMPL")
@@ -74,7 +75,7 @@ def intercept_operators(
     names = ["monitored_barrier_"] if has_hooks() else _OPERATORS
     for name in names:
         if (op := _op(name)) is not None and hasattr(torch().ops.c10d, name):
-            kernel = _kernel(getattr(torch().ops.c10d, name).default, op, find, fault)
+            kernel = _kernel(getattr(torch().ops.c10d, name).default, op, find, recorded, fault)
             library.impl(name, kernel, "BackendSelect", with_keyset=True)
 
 
@@ -87,7 +88,9 @@ _OPERATORS = (
 )  # fmt: skip
 
 
-def _kernel(operator: Any, op: int, find: Find, fault: Callable[..., None]) -> Function:
+def _kernel(
+    operator: Any, op: int, find: Find, recorded: Container[int], fault: Callable[..., None]
+) -> Function:
     names = [argument.name for argument in operator._schema.arguments]
     group_at = names.index("process_group")
     # Outputs come before inputs; these are the tensors whose size the members must agree on.
@@ -100,6 +103,8 @@ def _kernel(operator: Any, op: int, find: Find, fault: Callable[..., None]) -> F
     redispatch = operator._handle.redispatch_boxed
 
     def kernel(keyset: Any, *args: Any) -> Any:
+        if get_ident() in recorded:
+            return redispatch(keyset.remove(backend_select), *args)
         observer = None
         try:
             if observer := find(unbox_group(args[group_at]).group_name):
@@ -139,6 +144,12 @@ def _flat(tensors: Any) -> Sequence[Any]:
 
 def watch_waits(patches: Patches, wrap: Callable[[Function], Function]) -> None:
     patches.wrap(native().Work, "wait", wrap)
+
+
+def watch_all_reduce(patches: Patches, wrap: Callable[[Function, type], Function]) -> None:
+    if hasattr(native().AllreduceOptions, "asyncOp"):
+        plain_tensor = torch().Tensor
+        patches.wrap(native().ProcessGroup, "allreduce", lambda old: wrap(old, plain_tensor))
 
 
 def watch_coalescing(

@@ -1,0 +1,112 @@
+"""What the exporter costs a job: python -m benchmarks.overhead [NAME…], on a quiet machine.
+
+HANG_EXPORTER_TEST_PYTHON chooses the interpreter, and so the torch, of the measured ranks.
+"""
+
+import json
+import os
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.support.job import PYTHON, ROOT, Job
+from tests.support.otlp_receiver import Receiver
+from tests.support.waiting import free_port
+
+JOBS = Path(__file__).with_name("overhead_jobs.py")
+DEPENDENCIES = os.path.dirname(os.path.dirname(psutil.__file__))
+
+
+def start(*args, **env):
+    env = {**os.environ, "PYTHONPATH": str(ROOT), "_HANG_EXPORTER_PYTHON": sys.executable, **env}
+    env |= {"GLOO_SOCKET_IFNAME": "lo", "DEPENDENCIES": DEPENDENCIES}
+    return subprocess.Popen([PYTHON, JOBS, *args], env=env, stdout=subprocess.PIPE)
+
+
+def measure(*args, **env):
+    return json.loads(start(*args, **env).communicate()[0])
+
+
+def collective():
+    rounds = measure("collective")
+    print(f"a bare all_reduce: {statistics.median(r['bare'] for r in rounds) * 1e6:.1f} µs")
+    for name in ("ours", "otel"):
+        low, median, high = statistics.quantiles([r[name] / r["bare"] for r in rounds])
+        print(f"{name} ÷ bare: {median:.2f} (quartiles {low:.2f} to {high:.2f})")
+    sizes = [measure("bare_collective", TORCH_FR_BUFFER_SIZE=n) for n in ("2000", "0") * 5]
+    print(
+        f"flight recorder on ÷ off: {statistics.median(sizes[::2]) / statistics.median(sizes[1::2]):.2f}"
+    )
+
+
+def steps():
+    world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    count = os.environ.get("PAIRS", "150")
+    with start("ddp_steps", count, RANK="1", **world):
+        pairs = measure("ddp_steps", count, RANK="0", **world)
+    extra = [100 * (ours / bare - 1) for bare, ours in pairs]
+    margin = 1.96 * statistics.stdev(extra) / len(extra) ** 0.5
+    step = statistics.median(bare for bare, _ in pairs) * 1000
+    print(
+        f"steps of {step:.0f} ms: {statistics.mean(extra):+.2f}% ± {margin:.2f} (95%, {count} pairs)"
+    )
+
+
+def install():
+    seconds, memory = zip(*(measure("install") for _ in range(9)), strict=True)
+    print(
+        f"install: {statistics.median(seconds) * 1000:.0f} ms, {statistics.median(memory):.1f} MiB"
+    )
+
+
+def watcher():
+    for name in ("scraped", "scraped and pushing"):
+        with Receiver("grpc") as receiver, tempfile.TemporaryDirectory() as folder:
+            env = receiver.env | {"OTEL_METRIC_EXPORT_INTERVAL": "5000"} if "push" in name else {}
+            with Job(folder, JOBS, 8, "plain", env, args=["healthy_rank"]) as job:
+                job.until(
+                    lambda: min(job.by_rank("pytorch_step").values(), default=0) > 50, "steps"
+                )
+                (process,) = job.watchers()
+                cpu, began = sum(process.cpu_times()[:4]), time.monotonic()
+                for _ in range(12):
+                    time.sleep(5)
+                    assert job.scrape()
+                share = (sum(process.cpu_times()[:4]) - cpu) / (time.monotonic() - began)
+                memory = process.memory_info().rss / (1 << 20)
+                print(f"watcher of 8 ranks, {name}: {share:.2%} of a core, {memory:.0f} MiB")
+
+
+def exit_delay():
+    def seconds(mode, **env):
+        return -measure("exit_time", mode, **env) + time.time()
+
+    with socket.create_server(("127.0.0.1", 0)) as black_hole:
+        ports = {"dead": free_port(), "black-holed": black_hole.getsockname()[1]}
+        for name, port in ports.items():
+            for in_process in "01":
+                env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}"}
+                env["HANG_EXPORTER_IN_PROCESS"] = in_process
+                delay = statistics.median(
+                    seconds("with", **env) - seconds("bare") for _ in range(5)
+                )
+                print(f"exit with a {name} endpoint, in_process={in_process}: {delay:+.2f} s")
+
+
+def growth():
+    for name, (before, after) in measure("growth").items():
+        print(f"{name}: rank MiB, watcher MiB, descriptors, series: {before} -> {after}")
+
+
+ALL = (collective, steps, install, watcher, exit_delay, growth)
+
+if __name__ == "__main__":
+    for benchmark in ALL:
+        if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+            benchmark()

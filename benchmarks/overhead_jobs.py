@@ -1,0 +1,163 @@
+"""The measured side of `overhead.py`: python overhead_jobs.py NAME. Each prints one JSON value."""
+
+import json
+import os
+import sys
+import time
+import urllib.request
+
+import torch
+import torch.distributed as dist
+
+TENSOR = torch.ones(4)
+
+
+def resident_mib():
+    with open("/proc/self/statm") as statm:
+        return int(statm.read().split()[1]) * os.sysconf("SC_PAGESIZE") / (1 << 20)
+
+
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+
+def timed(action, times):
+    start = time.perf_counter()
+    for _ in range(times):
+        action()
+    return (time.perf_counter() - start) / times
+
+
+def all_reduce():
+    dist.all_reduce(TENSOR)
+
+
+def set_installed(wanted):
+    """Switching in one process keeps the machine's drift out of the ratio."""
+    import exporter
+
+    if not wanted:
+        exporter.uninstall()
+        return
+    exporter.install(prometheus_port=0)
+    cells = exporter._installation.probe.sheet.cells
+    while cells[exporter.board.WATCHER_BEAT] < 2:  # the watcher's start is not measured here
+        time.sleep(0.05)
+
+
+def collective():
+    sys.path.append(os.environ["DEPENDENCIES"])  # an older torch's environment has no SDK
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+
+    histogram = MeterProvider([InMemoryMetricReader()]).get_meter("m").create_histogram("h")
+
+    def with_histogram():
+        start = time.perf_counter()
+        all_reduce()
+        histogram.record(time.perf_counter() - start, {"op": "all_reduce", "group": "default_pg"})
+
+    one_rank()
+    rounds = []
+    for _ in range(21):
+        seconds = {"bare": timed(all_reduce, 5000), "otel": timed(with_histogram, 5000)}
+        set_installed(True)
+        seconds["ours"] = timed(all_reduce, 5000)
+        set_installed(False)
+        rounds.append(seconds)
+    return rounds
+
+
+def bare_collective():
+    one_rank()
+    return min(timed(all_reduce, 5000) for _ in range(7))
+
+
+def ddp_steps():
+    dist.init_process_group("gloo")
+    layers = [torch.nn.Linear(512, 512) for _ in range(4)]
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-6), torch.randn(64, 512)
+
+    def step():
+        optimizer.zero_grad()
+        model(batch).square().mean().backward()
+        optimizer.step()
+
+    for _ in range(4):  # until a step takes about 100 ms
+        rows = torch.tensor(len(batch) * 0.1 / timed(step, 5))
+        dist.broadcast(rows, 0)
+        batch = torch.randn(int(rows), 512)
+    pairs = []
+    for pair in range(int(sys.argv[2])):
+        seconds = {}
+        for installed in (pair % 2 == 0, pair % 2 == 1):
+            set_installed(installed)
+            dist.barrier()
+            timed(step, 2)
+            seconds[installed] = timed(step, 10)
+        pairs.append([seconds[False], seconds[True]])
+    return pairs if dist.get_rank() == 0 else None
+
+
+def install():
+    os.environ.update(RANK="0", WORLD_SIZE="1")
+    one_rank()
+    memory, start = resident_mib(), time.perf_counter()
+    import exporter
+
+    exporter.install(prometheus_port=0)
+    return [time.perf_counter() - start, resident_mib() - memory]
+
+
+def healthy_rank():
+    import exporter
+
+    exporter.install()
+    dist.init_process_group("gloo")
+    for step in range(1, 100_000):
+        all_reduce()
+        exporter.step(step)
+        time.sleep(0.1)
+
+
+def exit_time():
+    one_rank()
+    if sys.argv[2] == "with":
+        set_installed(True)
+    all_reduce()
+    return time.time()
+
+
+def growth():
+    def make_group():
+        dist.all_reduce(TENSOR, group=(group := dist.new_group()))
+        dist.destroy_process_group(group)
+
+    def sizes():
+        from exporter import board, spawn
+
+        key = sys.modules["exporter"]._installation.probe.link.key
+        port = spawn.ask(board.socket_address(key), spawn.STATUS, 5)["port"]
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics") as reply:
+            series = sum(line.startswith(b"pytorch") for line in reply)
+        with open(f"/proc/{cells[board.WATCHER_PID]}/statm") as statm:
+            watcher = int(statm.read().split()[1]) / 256
+        return [round(resident_mib(), 2), round(watcher, 2), len(os.listdir("/dev/fd")), series]
+
+    one_rank()
+    set_installed(True)
+    cells, found = sys.modules["exporter"]._installation.probe.sheet.cells, {}
+    for name, action, times in (("collectives", all_reduce, 10**6), ("groups", make_group, 1000)):
+        timed(action, times)  # the ring and the heap fill once
+        time.sleep(3)
+        before = sizes()
+        timed(action, times)
+        found[name] = [before, sizes()]
+    return found
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    if (result := globals()[sys.argv[1]]()) is not None:
+        print(json.dumps(result), flush=True)
