@@ -9,6 +9,7 @@ The job runs for --healthy seconds, then one rank stops and all the others wait 
 
 import argparse
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -137,8 +138,8 @@ class _Scrape(BaseHTTPRequestHandler):
         pass
 
 
-def evaluation_seconds(prometheus: Prometheus, seconds: float, verbose: bool) -> float:
-    """The sum over the rule groups of each one's median time, during the next `seconds`."""
+def evaluation_seconds(prometheus: Prometheus, seconds: float, verbose: bool) -> str:
+    """The sum over the rule groups of each one's median and best time, during the next `seconds`."""
     groups, rules = defaultdict(dict), defaultdict(dict)
     for _ in range(int(seconds / 2)):
         time.sleep(2)
@@ -149,7 +150,10 @@ def evaluation_seconds(prometheus: Prometheus, seconds: float, verbose: bool) ->
     for (name, _), times in rules.items():
         if verbose and (median := statistics.median(times.values())) > 0.02:
             print(f"    {median:.2f} s  {name}")
-    return sum(statistics.median(times.values()) for times in groups.values())
+    median, best = (
+        sum(pick(times.values()) for times in groups.values()) for pick in (statistics.median, min)
+    )
+    return f"{median:.2f} s (best {best:.2f} s, load {os.getloadavg()[0]:.1f})"
 
 
 def measure(size: int, options: argparse.Namespace) -> bool:
@@ -171,14 +175,14 @@ def measure(size: int, options: argparse.Namespace) -> bool:
         false_alarms = prometheus.ever_fired()
         fleet.hung_at = time.time()
         (page,) = wait_for(lambda: prometheus.alerts("TrainingHung"), "the page", 600, 2)
-        hung = evaluation_seconds(prometheus, 60, options.verbose)
+        hung = evaluation_seconds(prometheus, 90, options.verbose)
         ((_, scraped),) = prometheus.query("sum(scrape_samples_scraped)")
         ((_, recorded),) = prometheus.query('count({__name__=~"hang:.*"})')
         errors = prometheus.rule_errors()
         fleet.shutdown()
     print(
-        f"{size} ranks, {options.groups} groups: rules take {healthy:.2f} s healthy and"
-        f" {hung:.2f} s hung; {scraped / size:.1f} scraped and {recorded / size:.1f} recorded"
+        f"{size} ranks, {options.groups} groups: rules take {healthy} healthy and"
+        f" {hung} hung; {scraped / size:.1f} scraped and {recorded / size:.1f} recorded"
         f" series a rank\n  {page['annotations']['summary']}",
         *false_alarms, *errors, flush=True,
     )  # fmt: skip
@@ -190,7 +194,9 @@ def main() -> int:
     parser.add_argument("--ranks", type=int, nargs="+", default=[1024, 4096, 16384])
     parser.add_argument("--groups", type=int, default=4, help="groups a rank, 4 or more")
     parser.add_argument("--interval", type=float, default=15, help="of scrapes and evaluations")
-    parser.add_argument("--healthy", type=float, default=300, help="300 fills the rate windows")
+    parser.add_argument(
+        "--healthy", type=float, default=60, help="seconds; 300 fills the rate windows"
+    )
     parser.add_argument("--prometheus", type=int, choices=(2, 3), default=2)
     parser.add_argument("--verbose", action="store_true", help="show the slowest rules")
     options = parser.parse_args()

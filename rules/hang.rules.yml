@@ -55,13 +55,14 @@ groups:
                (hang:state:ranks unless on (run, world) hang:job:missing_ranks)))
             unless on (run, world, attempt, instance, host) hang:watcher:oldest_heartbeat)
           and on (run, world) hang:watcher:live
-      # One series a live rank, with its state and host.
+      # One series a live rank, with its state and host. A duration is always below a heartbeat,
+      # so `<` only copies the labels, and is cheaper than arithmetic.
       - record: hang:rank:quiet_seconds
         expr: >
           max by (run, world, attempt, instance, host, rank, state) (
             pytorch_rank_quiet_seconds
-            + on (run, world, attempt, instance, rank) group_left (host, state)
-            0 * topk by (run, world, rank) (1,
+            < on (run, world, attempt, instance, rank) group_left (host, state)
+            topk by (run, world, rank) (1,
               pytorch_rank_state
               >= on (run, world, attempt, instance, host) group_left () hang:watcher:oldest_heartbeat))
       - record: hang:state:ranks
@@ -90,9 +91,9 @@ groups:
       - record: hang:rank:waiting
         expr: >
           hang:rank:quiet_seconds{state="waiting"}
-          + on (run, world, attempt, instance, rank)
+          < on (run, world, attempt, instance, rank)
             group_left (group, seq, op, signature, size, peer, pair, partial)
-          0 * topk by (run, world, attempt, instance, rank) (1, pytorch_rank_pending)
+          topk by (run, world, attempt, instance, rank) (1, pytorch_rank_pending)
       - record: hang:wait:ranks
         expr: count by (run, world, group, seq, op, signature, size) (hang:rank:waiting)
       - record: hang:job:longest_wait_seconds
@@ -101,38 +102,40 @@ groups:
       # have left it, are the peer of a send or recv, or may be what ends a wait with no one peer.
       - record: hang:rank:awaited
         expr: >
-          (
-            hang:rank:quiet_seconds{state!~"running|waiting"}
-            and on (run, world, rank) (
-              (pytorch_group_position
-               and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state!~"running|waiting"})
+          hang:rank:quiet_seconds{state!~"running|waiting"} and on (run, world, rank) (
+            (pytorch_group_position and on (run, world, attempt, instance, rank)
+               hang:rank:quiet_seconds{state!~"running|waiting"})
               < on (run, world, group) group_left ()
               (max by (run, world, group) (pytorch_rank_pending_position
                  and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat)
                and on (run, world, group) hang:wait:ranks{seq!="-1"})
-              or label_replace(count by (run, world, peer) (hang:rank:waiting{peer!=""}),
-                "rank", "$1", "peer", "(.*)"))
-          )
-          or (hang:rank:quiet_seconds{state=~"dead|stopped"} and on (run, world) hang:job:longest_wait_seconds)
-          or (hang:rank:quiet_seconds{state!~"running|waiting"} and on (run, world) hang:wait:ranks{seq="0"})
-          or (hang:rank:quiet_seconds{state!~"running|waiting"}
-              and on (run, world) hang:wait:ranks{group="default_pg", seq!="-1"}
-              unless on (run, world, attempt, instance, rank) pytorch_group_position{group="default_pg"})
-          or (hang:rank:quiet_seconds{state=~"idle|busy|gil_held"}
-              and on (run, world) hang:rank:waiting{seq="-1", partial="1"})
+            or (hang:rank:quiet_seconds{state!~"running|waiting"}
+                and on (run, world) hang:wait:ranks{group="default_pg", seq!="-1"}
+                unless on (run, world, attempt, instance, rank) pytorch_group_position{group="default_pg"})
+            or (label_replace(hang:rank:quiet_seconds{state!~"running|waiting"}, "peer", "$1", "rank", "(.*)")
+                and on (run, world, peer) hang:rank:waiting{peer!=""})
+            or (hang:rank:quiet_seconds{state=~"dead|stopped"}
+                and on (run, world) hang:job:longest_wait_seconds)
+            or (hang:rank:quiet_seconds{state!~"running|waiting"}
+                and on (run, world) hang:wait:ranks{seq="0"})
+            or (hang:rank:quiet_seconds{state=~"idle|busy|gil_held"}
+                and on (run, world) hang:rank:waiting{seq="-1", partial="1"}))
 
       # ---- The clocks. A phase on any rank protects the whole job.
       - record: hang:rank:in_phase
         expr: >
           max by (run, world, attempt, instance, rank) (pytorch_rank_phase
             >= on (run, world, attempt, instance, host) group_left () hang:watcher:oldest_heartbeat)
-      # The culprits' limit or, with none, everyone's.
+      # The culprits' limit or, with none, everyone's. In a large world one rank a node exports
+      # the world's size, and here it speaks for that node's waiters.
       - record: hang:job:idle_limit_seconds
         expr: >
           max by (run, world) (pytorch_rank_idle_limit_seconds
             and on (run, world, attempt, instance, rank) (
               hang:rank:awaited
-              or on (run, world) hang:rank:quiet_seconds{state!~"running|dead|finished"}
+              or on (run, world) (hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
+                or (pytorch_world_size and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat
+                    unless on (run, world, rank) hang:rank:quiet_seconds{state=~"dead|finished"}))
               or hang:rank:in_phase))
       # The waiters' limit, which follows their group's timeout. A phase sets both limits.
       - record: hang:job:busy_limit_seconds
@@ -175,12 +178,15 @@ groups:
         expr: >
           hang:wait:ranks and on (run, world, group, seq)
           count by (run, world, group, seq) (hang:wait:ranks{seq!~"0|-1"}) > 1
-      # Two ranks that wait for each other in send or recv. The value is how many of them send.
+      # Two ranks that wait for each other in send or recv. The value is how many of them send:
+      # each rank adds 10, and a sender 1 more.
       - record: hang:pair:senders
         expr: >
           sum by (run, world, group, pair) (
-            hang:rank:waiting{op="send", pair!="", partial=""} * 0 + 11
-            or hang:rank:waiting{op="recv", pair!="", partial=""} * 0 + 10) - 20 >= 0
+            (hang:rank:waiting{op="send", pair!="", partial=""}
+             unless on (run, world) hang:rank:awaited) * 0 + 11
+            or (hang:rank:waiting{op="recv", pair!="", partial=""}
+                unless on (run, world) hang:rank:awaited) * 0 + 10) - 20 >= 0
       - record: hang:pair:head_on
         expr: hang:pair:senders != 1
       # Every member is in the group, or a send has met its recv, or may have.

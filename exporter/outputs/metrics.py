@@ -102,10 +102,12 @@ def samples(
         own = {**world, "rank": str(rank.rank)}
         points = [*_facts(rank, heartbeat), *_stall(rank, heartbeat), *_counters(rank, large)]
         if not large:
-            points += _health(rank, [rank])
+            points += _shared(rank, [rank])
         elif (node := (*world.values(), rank.host)) not in described:
             described.add(node)
-            points += _health(rank, ranks)
+            points += _shared(
+                rank, [r for r in ranks if (r.run, r.world) == (rank.run, rank.world)]
+            )
         for metric, labels, value in points:
             yield Sample(metric, _clean(own | labels), value)
         for metric, labels, histogram in _histograms(rank):
@@ -128,16 +130,16 @@ def _facts(rank: Rank, heartbeat: float) -> Iterator[_Point]:
     yield QUIET, {}, rank.quiet
     yield IDLE_LIMIT, {}, rank.idle_limit
     yield BUSY_LIMIT, {}, rank.busy_limit
-    yield COMPUTING, {}, int(rank.computing)
     yield CAN_STALL, {}, int(rank.can_stall)
-    yield ENDING, {}, int(rank.ending)
     if rank.phase:
         yield PHASE, {"host": rank.host, "phase": rank.phase}, heartbeat
 
 
-def _health(rank: Rank, speaks_for: Sequence[Rank]) -> Iterator[_Point]:
+def _shared(rank: Rank, speaks_for: Sequence[Rank]) -> Iterator[_Point]:
     """In a large world, a node's first rank exports these for all of them."""
     yield WORLD_SIZE, {}, rank.world_size
+    yield COMPUTING, {}, int(any(each.computing for each in speaks_for))
+    yield ENDING, {}, int(any(each.ending for each in speaks_for))
     for component in COMPONENTS:
         failing = any(component in each.faults for each in speaks_for)
         yield FAILING, {"component": component}, int(failing)

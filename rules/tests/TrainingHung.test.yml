@@ -22,6 +22,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="0"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="0"}
+        values: 2x30
       - series: pytorch_rank_pending{run="llm", world="1", attempt="0", rank="0", group="default_pg", seq="412", size="2", op="all_reduce", signature="all_reduce"}
         values: 1000+5x30
       - series: pytorch_rank_heartbeat_seconds{run="llm", world="1", attempt="0", rank="1", host="node-b", slurm_job_id="77"}
@@ -34,6 +36,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="1"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="1"}
+        values: 2x30
       - series: pytorch_rank_site{run="llm", world="1", attempt="0", rank="1", site="/job/train.py:88", function="save", trace_id="4bf92f35"}
         values: 1000+5x30
     alert_rule_test:
@@ -64,6 +68,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="0"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="0"}
+        values: 3x30
       - series: pytorch_rank_pending{run="llm", world="1", attempt="0", rank="0", group="default_pg", seq="412", size="3", op="barrier", signature="barrier"}
         values: 1000+5x30
       - series: pytorch_rank_site{run="llm", world="1", attempt="0", rank="0", site="/job/train.py:11", function="save", trace_id="4bf92f35"}
@@ -78,6 +84,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="1"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="1"}
+        values: 3x30
       - series: pytorch_rank_pending{run="llm", world="1", attempt="0", rank="1", group="default_pg", seq="412", size="3", op="all_reduce", signature="all_reduce(float32[8])"}
         values: 1000+5x30
       - series: pytorch_rank_heartbeat_seconds{run="llm", world="1", attempt="0", rank="2", host="node-b"}
@@ -90,6 +98,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="2"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="2"}
+        values: 3x30
       - series: pytorch_rank_pending{run="llm", world="1", attempt="0", rank="2", group="default_pg", seq="412", size="3", op="all_reduce", signature="all_reduce(float32[8])"}
         values: 1000+5x30
     alert_rule_test:
@@ -120,6 +130,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="0"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="0"}
+        values: 3x30
       - series: pytorch_rank_pending{run="llm", world="1", attempt="0", rank="0", group="sparse[0-2]", seq="412", size="3", op="all_reduce", signature="all_reduce"}
         values: 1000+5x30
       - series: pytorch_rank_site{run="llm", world="1", attempt="0", rank="0", site="/job/train.py:14", function="sync", trace_id="4bf92f35"}
@@ -134,6 +146,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="1"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="1"}
+        values: 3x30
       - series: pytorch_rank_pending{run="llm", world="1", attempt="0", rank="1", group="dense[0-2]", seq="412", size="3", op="all_reduce", signature="all_reduce"}
         values: 1000+5x30
       - series: pytorch_rank_heartbeat_seconds{run="llm", world="1", attempt="0", rank="2", host="node-b"}
@@ -146,6 +160,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="2"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="2"}
+        values: 3x30
       - series: pytorch_rank_pending{run="llm", world="1", attempt="0", rank="2", group="dense[0-2]", seq="412", size="3", op="all_reduce", signature="all_reduce"}
         values: 1000+5x30
     alert_rule_test:
@@ -176,6 +192,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="0"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="0"}
+        values: 2x30
       - series: pytorch_rank_pending{run="llm", world="1", attempt="0", rank="0", group="default_pg", seq="412", size="2", op="all_reduce", signature="all_reduce"}
         values: 1000+5x30
       - series: pytorch_rank_site{run="llm", world="1", attempt="0", rank="0", site="/job/train.py:61", function="step", trace_id="4bf92f35"}
@@ -190,6 +208,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="1"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="1"}
+        values: 2x30
       - series: pytorch_rank_pending{run="llm", world="1", attempt="0", rank="1", group="default_pg", seq="412", size="2", op="all_reduce", signature="all_reduce"}
         values: 1000+5x30
       - series: pytorch_rank_site{run="llm", world="1", attempt="0", rank="1", site="/job/train.py:61", function="step", trace_id="4bf92f35"}
@@ -222,6 +242,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="10"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="10"}
+        values: 2x30
       - series: pytorch_rank_heartbeat_seconds{run="llm", world="1", attempt="0", rank="2", host="node-a"}
         values: 1000+5x30
       - series: pytorch_rank_state{run="llm", world="1", attempt="0", rank="2", host="node-a", state="idle"}
@@ -232,6 +254,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="2"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="2"}
+        values: 2x30
     alert_rule_test:
       - {eval_time: 25s, alertname: TrainingHung, exp_alerts: []}
       - eval_time: 30s
@@ -260,6 +284,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="0"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="0"}
+        values: 2x30
       - series: pytorch_rank_pending{run="llm", world="1", attempt="0", rank="0", group="default_pg", seq="412", size="2", op="all_reduce", signature="all_reduce"}
         values: 1000+5x30
       - series: pytorch_rank_heartbeat_seconds{run="llm", world="1", attempt="0", rank="1", host="node-b"}
@@ -272,6 +298,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="1"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="1"}
+        values: 2x30
     alert_rule_test:
       - {eval_time: 2m, alertname: TrainingHung, exp_alerts: []}
 
@@ -288,6 +316,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="0"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="0"}
+        values: 2x30
       - series: pytorch_rank_pending{run="llm", world="1", attempt="0", rank="0", group="default_pg", seq="412", size="2", op="all_reduce", signature="all_reduce"}
         values: 1000x30
       - series: pytorch_rank_heartbeat_seconds{run="llm", world="1", attempt="0", rank="1", host="node-b"}
@@ -300,6 +330,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="1"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="1"}
+        values: 2x30
     alert_rule_test:
       - {eval_time: 5s, alertname: TrainingHung, exp_alerts: []}
       - {eval_time: 2m, alertname: TrainingHung, exp_alerts: []}

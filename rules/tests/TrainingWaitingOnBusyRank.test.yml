@@ -22,6 +22,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="0"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="0"}
+        values: 2x30
       - series: pytorch_rank_pending{run="llm", world="1", attempt="0", rank="0", group="default_pg", seq="412", size="2", op="all_reduce", signature="all_reduce"}
         values: 1000+5x30
       - series: pytorch_rank_timeout_left_seconds{run="llm", world="1", attempt="0", rank="0"}
@@ -36,6 +38,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="1"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="1"}
+        values: 2x30
       - series: pytorch_rank_site{run="llm", world="1", attempt="0", rank="1", site="/job/train.py:88", function="save", trace_id="4bf92f35"}
         values: 1000+5x30
     alert_rule_test:
@@ -61,6 +65,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="0"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="0"}
+        values: 2x30
       - series: pytorch_rank_pending{run="llm", world="1", attempt="0", rank="0", group="default_pg", seq="412", size="2", op="all_reduce", signature="all_reduce"}
         values: 1000+5x30
       - series: pytorch_rank_heartbeat_seconds{run="llm", world="1", attempt="0", rank="1", host="node-b"}
@@ -73,6 +79,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="1"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="1"}
+        values: 2x30
     alert_rule_test:
       - {eval_time: 30s, alertname: TrainingWaitingOnBusyRank, exp_alerts: []}
       - {eval_time: 2m, alertname: TrainingWaitingOnBusyRank, exp_alerts: []}
@@ -90,6 +98,8 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="0"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="0"}
+        values: 2x30
       - series: pytorch_rank_heartbeat_seconds{run="llm", world="1", attempt="0", rank="1", host="node-b"}
         values: 1000+5x30
       - series: pytorch_rank_state{run="llm", world="1", attempt="0", rank="1", host="node-b", state="busy"}
@@ -100,5 +110,7 @@ tests:
         values: 0+5x30
       - series: pytorch_rank_idle_limit_seconds{run="llm", world="1", attempt="0", rank="1"}
         values: 30x30
+      - series: pytorch_world_size{run="llm", world="1", attempt="0", rank="1"}
+        values: 2x30
     alert_rule_test:
       - {eval_time: 2m, alertname: TrainingWaitingOnBusyRank, exp_alerts: []}
