@@ -40,9 +40,8 @@ def collective():
         low, median, high = statistics.quantiles([r[name] / r["bare"] for r in rounds])
         print(f"{name} ÷ bare: {median:.2f} (quartiles {low:.2f} to {high:.2f})")
     sizes = [measure("bare_collective", TORCH_FR_BUFFER_SIZE=n) for n in ("2000", "0") * 5]
-    print(
-        f"flight recorder on ÷ off: {statistics.median(sizes[::2]) / statistics.median(sizes[1::2]):.2f}"
-    )
+    ratio = statistics.median(on / off for on, off in zip(sizes[::2], sizes[1::2], strict=True))
+    print(f"flight recorder on ÷ off: {ratio:.2f}")
 
 
 def steps():
@@ -53,9 +52,7 @@ def steps():
     extra = [100 * (ours / bare - 1) for bare, ours in pairs]
     margin = 1.96 * statistics.stdev(extra) / len(extra) ** 0.5
     step = statistics.median(bare for bare, _ in pairs) * 1000
-    print(
-        f"steps of {step:.0f} ms: {statistics.mean(extra):+.2f}% ± {margin:.2f} (95%, {count} pairs)"
-    )
+    print(f"steps of {step:.0f} ms: {statistics.mean(extra):+.2f}% ± {margin:.2f} (95%)")
 
 
 def install():

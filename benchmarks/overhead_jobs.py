@@ -153,6 +153,7 @@ def growth():
         time.sleep(3)
         before = sizes()
         timed(action, times)
+        time.sleep(3)
         found[name] = [before, sizes()]
     return found
 

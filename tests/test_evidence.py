@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.job import BLOCKED_RANK, PATIENT, QUICK, Job
+from tests.support.otlp_receiver import Receiver
 from tests.support.waiting import wait_for
 
 # Without CAP_SYS_PTRACE, nobody can trace a process that has made itself undumpable.
@@ -147,23 +148,22 @@ def test_the_first_difference_is_shown_though_it_was_long_before_the_hang(tmp_pa
     "variable", ["HANG_EXPORTER_DUMP_INTERVAL", "MILES_DEBUG_PYSPY_DUMP_INTERVAL"]
 )
 def test_periodic_dumps_reach_the_output_a_file_and_a_span(tmp_path, variable):
-    from tests.support.otlp_receiver import Receiver
-
     script = """
         import gate, subprocess, sys, torch.distributed as dist
         dist.init_process_group("gloo")
         child = subprocess.Popen([sys.executable, "-c", "import gate; gate.wait()"])
         gate.wait()
     """
-    with Receiver("http/protobuf") as receiver:
-        with Job(tmp_path, script, 2, "plain", PATIENT | receiver.env | {variable: "1"}) as job:
-            job.printed("Stack of ranks 0-1, child process python")
-            assert "Stack of ranks 0-1:" in job.output()
+    receiver = Receiver("http/protobuf")
+    env = PATIENT | receiver.env | {variable: "1"}
+    with receiver, Job(tmp_path, script, 2, "plain", env) as job:
+        job.printed("Stack of ranks 0-1, child process python")
+        assert "Stack of ranks 0-1:" in job.output()
 
-            def dumps():
-                return [json.loads(p.read_text()) for p in (tmp_path / "evidence").rglob("dump-*")]
+        def dumps():
+            return [json.loads(p.read_text()) for p in (tmp_path / "evidence").rglob("dump-*")]
 
-            job.until(lambda: sum(bool(d["ranks"][-1]["children"]) for d in dumps()) > 1, "files")
-            wait_for(lambda: len(receiver.spans) > 1, "spans")
-            assert {span.name for span in receiver.spans} == {"dump"}
-            assert not job.incidents()
+        job.until(lambda: sum(bool(d["ranks"][-1]["children"]) for d in dumps()) > 1, "files")
+        wait_for(lambda: len(receiver.spans) > 1, "spans")
+        assert {span.name for span in receiver.spans} == {"dump"}
+        assert not job.incidents()

@@ -30,7 +30,7 @@ def test_queued_is_not_completed_and_batches_end_as_one(tmp_path, classic):
         for _ in range(5):
             dist.all_reduce(one)
         dist.all_reduce(kept := torch.ones(1), async_op=True).wait()
-        swap = [dist.P2POp(dist.isend, one, 1 - rank), dist.P2POp(dist.irecv, torch.ones(1), 1 - rank)]
+        swap = [dist.P2POp(op, torch.ones(1), 1 - rank) for op in (dist.isend, dist.irecv)]
         for work in dist.batch_isend_irecv(swap):
             work.wait()
         storage = weakref.ref(kept.untyped_storage())

@@ -121,7 +121,8 @@ def test_each_rank_exports_through_its_own_providers(tmp_path):
             exporter.step(step)
         data = reader.get_metrics_data().resource_metrics[0].scope_metrics[0].metrics
         points = {metric.name: metric.data.data_points for metric in data}
-        (steps,), (latency,) = points["pytorch_steps_total"], points["pytorch_collective_duration_seconds"]
+        (steps,) = points["pytorch_steps_total"]
+        (latency,) = points["pytorch_collective_duration_seconds"]
         assert (steps.value, steps.attributes["rank"]) == (25, str(rank))
         assert (latency.count, latency.attributes["op"]) == (25, "all_reduce")
         assert abs(latency.sum - points["pytorch_collectives_seconds_total"][0].value) < 1e-6
@@ -130,7 +131,8 @@ def test_each_rank_exports_through_its_own_providers(tmp_path):
             gate.wait()
         dist.barrier()
         from tests.support.waiting import wait_for
-        span = wait_for(lambda: [s for s in spans.get_finished_spans() if s.name == "hang"], "it")[0]
+        hangs = lambda: [span for span in spans.get_finished_spans() if span.name == "hang"]
+        span = wait_for(hangs, "the span")[0]
         assert {event.attributes["rank"] for event in span.events} == {rank}
         text = span.events[0].attributes["code.stacktrace"]
         os.write(1, f"rank {rank} has {span.context.trace_id:032x} {'gate.py' in text}\\n".encode())

@@ -80,7 +80,7 @@ def test_the_site_is_the_users_line_and_the_library_frame_is_added():
 @pytest.mark.parametrize(
     ("places", "resting"),
     [
-        ([("/usr/lib/python3.12/selectors.py", "select"), (f"{SITE}/ipykernel/app.py", "start")], True),
+        ([("/lib/python3.12/selectors.py", "select"), (f"{SITE}/ipykernel/a.py", "start")], True),
         ([("/tmp/ipykernel_1/2.py", "<module>"), (f"{SITE}/IPython/shell.py", "run_code")], False),
         ([(f"{SITE}/ray/_private/worker.py", "main_loop")], True),
         ([("/app/actor.py", "train"), (f"{SITE}/ray/_private/worker.py", "main_loop")], False),
@@ -161,7 +161,8 @@ def test_limits():
         limits.apply(rank, Settings(), started, phase_limit=7)
         return rank.idle_limit, rank.busy_limit
 
-    assert limits_of(limits := Limits()) == (30, 480)
+    limits = Limits()
+    assert limits_of(limits) == (30, 480)
     assert limits_of(limits, started=False, timeout=7200) == (300, 1800)
     assert limits_of(limits, phase="eval") == (7, 7)
     limits.learn(20, ["a.py:1"], was_hang=False)

@@ -1,0 +1,66 @@
+# Every target does its own set-up. Servers and older torches are kept outside the checkout.
+export HANG_EXPORTER_TOOLS ?= $(HOME)/.cache/hang-exporter-dev
+PYTHON ?= python3
+BIN := .venv/bin
+TORCH ?= 2.6
+OLD_PYTHON := $(HANG_EXPORTER_TOOLS)/torch-$(TORCH)/bin/python
+
+.PHONY: demo test test-slow test-torch scenarios lint generate servers old-torch \
+	bench bench-faults bench-overhead bench-rules
+
+demo: .venv/.installed
+	$(BIN)/hang-exporter demo
+
+test: .venv/.dev servers
+	$(BIN)/pytest -n 4 --dist worksteal
+
+test-slow: .venv/.dev servers
+	$(BIN)/pytest -n 2 -m slow
+
+# The probe tests, with the ranks on an older torch: make test-torch TORCH=2.13
+test-torch: .venv/.dev old-torch
+	HANG_EXPORTER_TEST_PYTHON=$(OLD_PYTHON) $(BIN)/pytest -n 2 tests/test_probes.py
+
+# Every scenario alone, with its time to detect.
+scenarios: .venv/.installed
+	$(BIN)/python tests/scenarios/check.py
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+generate: .venv/.dev
+	$(BIN)/python -m dashboards.generate
+	$(BIN)/python -m deploy.generate
+
+bench: bench-overhead bench-faults bench-rules
+
+bench-overhead: .venv/.dev
+	$(BIN)/python -m benchmarks.overhead
+
+bench-faults: .venv/.dev
+	$(BIN)/python -m benchmarks.diagnosis
+	$(BIN)/python -m benchmarks.faults
+	$(BIN)/python -m benchmarks.faults --hangs 0 --seed 2 --load
+
+bench-rules: .venv/.dev servers
+	$(BIN)/python -m benchmarks.rules_scale
+	$(BIN)/python -m benchmarks.rules_delay
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ .venv/.installed
+
+servers:
+	tests/servers/install
+
+old-torch:
+	tests/servers/install-torch $(TORCH)
