@@ -5,14 +5,13 @@ from itertools import accumulate
 
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric as Family
-from prometheus_client.utils import floatToGoString
 
 from exporter.board import BUCKETS
 from exporter.diagnosis.model import Histogram
 from exporter.outputs.metrics import TABLE, Sample
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_BOUNDS = [floatToGoString(bound) for bound in (*BUCKETS, float("inf"))]
+_BOUNDS = [*map(repr, BUCKETS), "+Inf"]
 
 
 class _Collector:

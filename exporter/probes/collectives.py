@@ -131,7 +131,7 @@ class Tap:
 
 
 def shortcut(
-    original: Callable[..., Any], plain_tensor: type, taps: dict[Any, Tap], completions: Completions
+    original: Callable[..., Any], plain_tensor: Any, taps: dict[Any, Tap], completions: Completions
 ) -> Callable[..., Any]:
     """Record a blocking all-reduce on the host from its Python arguments.
 

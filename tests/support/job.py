@@ -73,6 +73,7 @@ class Job:
             "HANG_EXPORTER_DIR": str(self.folder / "evidence"),
             "OTEL_EXPORTER_PROMETHEUS_PORT": str(self.port),
             "SCENARIO_FAULTS": str(self.folder / "faults"),
+            "_HANG_EXPORTER_PYTHON": sys.executable,
             "TEST_JOB": self._marker,
             **(env or {}),
         }
