@@ -3,6 +3,7 @@
 HANG_EXPORTER_TEST_PYTHON chooses the interpreter, and so the torch, of the measured ranks.
 """
 
+import contextlib
 import json
 import os
 import socket
@@ -26,29 +27,40 @@ DEPENDENCIES = os.path.dirname(os.path.dirname(psutil.__file__))
 def start(*args, **env):
     env = {**os.environ, "PYTHONPATH": str(ROOT), "_HANG_EXPORTER_PYTHON": sys.executable, **env}
     env |= {"GLOO_SOCKET_IFNAME": "lo", "DEPENDENCIES": DEPENDENCIES}
-    return subprocess.Popen([PYTHON, JOBS, *args], env=env, stdout=subprocess.PIPE)
+    return subprocess.Popen(
+        [PYTHON, JOBS, *args], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    )
 
 
 def measure(*args, **env):
     return json.loads(start(*args, **env).communicate()[0])
 
 
+@contextlib.contextmanager
+def one_watcher():
+    env = {"HANG_EXPORTER_RUN": f"overhead-{os.getpid()}"}
+    with start("keeper", **env) as keeper:
+        keeper.stdout.readline()
+        yield env
+
+
 def collective():
-    rounds = measure("collective")
+    with one_watcher() as env:
+        rounds = measure("collective", **env)
     print(f"a bare all_reduce: {statistics.median(r['bare'] for r in rounds) * 1e6:.1f} µs")
     for name in ("ours", "otel"):
         low, median, high = statistics.quantiles([r[name] / r["bare"] for r in rounds])
         print(f"{name} ÷ bare: {median:.2f} (quartiles {low:.2f} to {high:.2f})")
-    sizes = [measure("bare_collective", TORCH_FR_BUFFER_SIZE=n) for n in ("2000", "0") * 5]
+    sizes = [measure("bare_collective", TORCH_FR_BUFFER_SIZE=n) for n in ("2000", "0") * 3]
     ratio = statistics.median(on / off for on, off in zip(sizes[::2], sizes[1::2], strict=True))
     print(f"flight recorder on ÷ off: {ratio:.2f}")
 
 
 def steps():
     world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    count = os.environ.get("PAIRS", "150")
-    with start("ddp_steps", count, RANK="1", **world):
-        pairs = measure("ddp_steps", count, RANK="0", **world)
+    count = os.environ.get("PAIRS", "400")
+    with one_watcher() as env, start("ddp_steps", count, RANK="1", **world, **env):
+        pairs = measure("ddp_steps", count, RANK="0", **world, **env)
     extra = [100 * (ours / bare - 1) for bare, ours in pairs]
     margin = 1.96 * statistics.stdev(extra) / len(extra) ** 0.5
     step = statistics.median(bare for bare, _ in pairs) * 1000
@@ -72,7 +84,7 @@ def watcher():
                 )
                 (process,) = job.watchers()
                 cpu, began = sum(process.cpu_times()[:4]), time.monotonic()
-                for _ in range(12):
+                for _ in range(10):
                     time.sleep(5)
                     assert job.scrape()
                 share = (sum(process.cpu_times()[:4]) - cpu) / (time.monotonic() - began)
@@ -91,7 +103,7 @@ def exit_delay():
                 env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}"}
                 env["HANG_EXPORTER_IN_PROCESS"] = in_process
                 delay = statistics.median(
-                    seconds("with", **env) - seconds("bare") for _ in range(5)
+                    seconds("with", **env) - seconds("bare") for _ in range(3)
                 )
                 print(f"exit with a {name} endpoint, in_process={in_process}: {delay:+.2f} s")
 

@@ -110,9 +110,13 @@ def run_name(environ: Environ, rendezvous: Rendezvous | None, origin: int) -> st
 
 
 def watcher_key(
-    environ: Environ, run: str | None, rendezvous: Rendezvous | None, spawner: int | None
+    environ: Environ,
+    run: str | None,
+    rendezvous: Rendezvous | None,
+    spawner: int | None,
+    size: int = 1,
 ) -> str:
-    """Equal for the ranks of one job on this node, from their first moment on."""
+    """Equal for the ranks of one job on this node, as far as can be told so far."""
     if shared := environ.get(WATCHER_KEY):
         return shared
     if run:
@@ -128,7 +132,9 @@ def watcher_key(
             return digest(f"slurm {environ.get('SLURM_JOB_ID')} {environ.get('SLURM_STEP_ID')}")
         if "OMPI_COMM_WORLD_RANK" in environ and (mpi_job := environ.get("PMIX_NAMESPACE")):
             return digest(f"mpi {mpi_job}")
-    return digest(f"meet {rendezvous.name}" if rendezvous else f"pid {os.getpid()}")
+    if rendezvous:
+        return digest(f"meet {rendezvous.name}")
+    return digest(f"{size} children of {os.getppid()}" if size > 1 else f"pid {os.getpid()}")
 
 
 def _torchrun_id(environ: Environ) -> str:

@@ -124,6 +124,8 @@ CASES = {
     "a slow transfer": (world(send(1), recv(0), quiet=SHORT), None),
     "a cycle with a rank at work": (world(send(1), send(0), rank0={"computing": True}), None),
     "a recv from anyone": (world(recv(None), "idle", "idle"), ("absent", [1, 2])),
+    "of whom one has finished": (world(recv(None), "finished", "idle", quiet=SHORT), None),
+    "of whom all have": (world(recv(None), "finished", quiet=SHORT), ("absent", [1])),
     "a busy rank holds the clock": (world(REDUCE, "idle", "busy", rank2={"quiet": 0}), None),
     "a dead rank outranks a slow one": (world(REDUCE, "dead", "idle"), ("absent", [1])),
     "stopped inside the collective": (

@@ -172,9 +172,9 @@ def test_a_probe_that_raises_and_a_missing_private_api_cost_one_warning_each(tmp
         del torch._C._distributed_c10d._WorkerServer
         exporter.install()
         dist.init_process_group("gloo")
-        Recorder.issue = lambda *args: 1 / 0
+        Recorder.issue = None
         for step in range(1, 6):
-            dist.all_reduce(total := torch.ones(1))
+            dist.barrier()
             exporter.step(step)
         gate.wait()
     """
@@ -185,7 +185,7 @@ def test_a_probe_that_raises_and_a_missing_private_api_cost_one_warning_each(tmp
         job.release()
         assert job.wait() == 0
         assert job.output().count("[hang-exporter]") == 2
-        assert "cannot record collectives: ZeroDivisionError" in job.output()
+        assert "cannot record collectives: TypeError" in job.output()
         assert "cannot record torch's wait counters: AttributeError" in job.output()
 
 
@@ -336,3 +336,27 @@ def test_run_gives_back_the_commands_own_exit_code():
     assert hang_exporter("run", "--", "sh", "-c", "exit 42").returncode == 42
     missing = hang_exporter("run", "--", "no-such-program")
     assert (missing.returncode, missing.stderr.count("\n")) == (127, 1)
+
+
+def test_what_a_signal_handler_raises_reaches_the_job_and_no_thread_of_ours_shows(tmp_path):
+    script = """
+        import signal, threading, time, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        assert threading.enumerate() == [threading.main_thread()]
+
+        def preempt(*_):
+            raise TimeoutError
+
+        signal.signal(signal.SIGALRM, preempt)
+        for trial in range(300):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.002 + trial * 1e-6)
+                while sum(signal.getitimer(signal.ITIMER_REAL)):
+                    dist.all_reduce(torch.ones(1)) if trial % 2 else dist.barrier()
+                time.sleep(0.05)  # the handler has run by now
+            except TimeoutError:
+                continue
+            raise AssertionError(f"lost in trial {trial}")
+    """
+    with Job(tmp_path, script, 1, "plain", PATIENT) as job:
+        job.ends_silently()

@@ -59,10 +59,14 @@ def test_an_upload_is_work(tmp_path):
             assert "Slow, but not hung so far: Rank 0" in job.output()
 
 
-def test_a_hang_that_ends_raises_the_limit_for_its_own_site_only(tmp_path):
+@pytest.mark.parametrize("work", [0, 2])
+def test_a_hang_that_ends_raises_the_limit_for_its_own_site_only(tmp_path, work):
     script = f"""{START}
         for _ in range(2):
             if rank == 1:
+                busy_until = time.monotonic() + {work}
+                while time.monotonic() < busy_until:
+                    pass
                 time.sleep(6)
             dist.barrier()
         if rank == 1:
@@ -181,3 +185,73 @@ def test_a_prompt_is_idle_by_design(tmp_path):
         wait_for(lambda: job.by_rank("pytorch_rank_can_stall") == {0: 1}, "the statement to count")
         prompt.send_signal(signal.SIGKILL)
     wait_for(lambda: not job.processes(), "the watcher to end")
+
+
+def test_ranks_that_only_listen_to_each_other_are_no_cycle(tmp_path):
+    script = f"""{START}
+        listen = lambda: dist.recv(torch.ones(1), 1 - rank)
+        threading.Thread(target=listen, daemon=True).start()
+        gate.wait()
+    """
+    with Job(tmp_path, script, 2, "plain", PATIENT) as job:
+        job.until(lambda: job.by_rank("pytorch_rank_quiet_seconds").get(0, 0) > 5, "a pause")
+        assert not job.incidents()
+
+
+def test_a_background_collective_explains_a_stall_when_nothing_else_does(tmp_path):
+    script = f"""{START}
+        if rank == 0:
+            (saver := threading.Thread(target=dist.barrier)).start()
+            time.sleep(0.3)
+            exporter.step(2)
+            saver.join()
+        time.sleep(600)  # culprit
+    """
+    with Job(tmp_path, script, 2, "plain", LIMIT) as job:
+        incident = job.incident()
+        assert (incident["cause"], incident["culprits"]) == ("absent", [1])
+
+
+def test_a_crashed_rank_that_a_thread_keeps_alive_shows_its_exception(tmp_path):
+    script = f"""{START}
+        if rank == 1:
+            threading.Thread(target=threading.Event().wait).start()
+            raise ValueError("corrupt shard")  # culprit
+        dist.barrier()
+    """
+    with Job(tmp_path, script, 2, "plain", LIMIT) as job:
+        incident = job.incident()
+        assert incident["ranks"][1]["site"] == job.line_of("culprit")
+        assert "after ValueError: corrupt shard" in incident["summary"]
+
+
+def test_ranks_that_learn_their_rendezvous_late_share_one_watcher_and_its_port(tmp_path):
+    script = """
+        import os, time
+        port = os.environ.pop("MASTER_PORT")
+        if pid := os.fork():  # so that the ranks have no parent in common either
+            os._exit(os.waitpid(pid, 0)[1] != 0)
+        import exporter, torch.distributed as dist
+        rank = int(os.environ["RANK"])
+        dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
+        exporter.step(1)
+        if rank == 1:
+            time.sleep(600)
+        dist.barrier()
+    """
+    with Job(tmp_path, script, 2, "plain", LIMIT) as job:
+        assert job.incident()["culprits"] == [1]
+        assert job.by_rank("pytorch_step") == {0: 1, 1: 1}
+
+
+def test_a_pools_worker_between_tasks_is_idle_by_design(tmp_path):
+    script = """
+        import multiprocessing, exporter, gate
+        exporter.install()
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply(exporter.step, [1])
+            gate.wait()
+    """
+    with Job(tmp_path, script, 1, "python", LIMIT, wrapped=False) as job:
+        job.until(lambda: job.by_rank("pytorch_rank_quiet_seconds").get(0, 0) > 5, "a long rest")
+        job.ends_silently()

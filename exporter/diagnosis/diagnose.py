@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from exporter.diagnosis.model import GONE, Cause, Operation, Rank
+from exporter.diagnosis.model import CANNOT_ACT, GONE, Cause, Operation, Rank
 from exporter.diagnosis.waits import Wait, deadlocked, find, roots, wait_graph
 
 # Even proof must last this long: the ranks are not read at one instant.
 PROOF_SECONDS = 2.5
-_CANNOT_ACT = ("stopped", "dead", "finished")
 
 
 @dataclass(frozen=True)
@@ -141,7 +140,7 @@ class _World:
         return smallest([each for each in sets.values() if not on_cycle.isdisjoint(each)])
 
     def _can_act(self, number: int) -> bool:
-        return self.ranks[number].state not in _CANNOT_ACT
+        return self.ranks[number].state not in CANNOT_ACT
 
     @staticmethod
     def _is_behind(rank: Rank, operation: Operation) -> bool:

@@ -15,6 +15,7 @@ Cause = Literal["absent", "mismatch", "cycle", "transport", "stalled"]
 Origin = Literal["user", "package", "torch", "python", "exporter", "native"]
 
 GONE: tuple[State, ...] = ("dead", "finished")
+CANNOT_ACT: tuple[State, ...] = ("stopped", *GONE)
 POINT_TO_POINT = ("send", "recv")
 
 
@@ -135,6 +136,8 @@ class Rank:
     function: str = ""  # the function at the site
     stack: Stack = ()  # of the training thread
     thread_name: str = ""
+    exception: str = ""  # that has ended its main thread
+    exception_stack: Stack = ()
     threads: tuple[Thread, ...] = ()  # the others
     children: tuple[Child, ...] = ()
     waits: tuple[Operation, ...] = ()  # what holds it up, oldest first; empty unless waiting

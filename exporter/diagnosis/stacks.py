@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from exporter.diagnosis.model import Frame, Operation, Rank, Stack
 
 _WORKER_ENTRY = "_worker_loop"
+_PROCESS_FILE = "/multiprocessing/process.py"
+_POOL_FILES = ("/multiprocessing/pool.py", "/concurrent/futures/process.py", "/process_executor.py")
 # Python frames under which a thread blocks or spins inside torch, whatever CPU it uses.
 _WAIT_FILES = ("/torch/distributed/distributed_c10d.py", "/_functional_collectives.py")
 _WAIT_FUNCTIONS = ("synchronize", "Stream.synchronize", "Event.synchronize")
@@ -37,9 +39,10 @@ def library_frame(stack: Stack) -> Frame | None:
 
 
 def own_frames(stack: Stack) -> Stack:
-    """A forked DataLoader worker keeps its parent's frames, which say nothing about it."""
+    """A forked process keeps its parent's frames, which say nothing about it."""
     for depth, frame in enumerate(stack):
-        if frame.function == _WORKER_ENTRY:
+        is_fork = frame.file.endswith(_PROCESS_FILE) and frame.function.endswith("_bootstrap")
+        if frame.function == _WORKER_ENTRY or is_fork:
             return stack[: depth + 1]
     return stack
 
@@ -66,7 +69,9 @@ def telling_stack(rank: Rank, operation: Operation | None = None) -> Stack:
     operation = operation or (rank.waits[0] if rank.waits else None)
     if operation and site_frame(operation.stack):
         return operation.stack
-    return stuck_worker(rank) or rank.stack
+    # A main thread that has run out of the job's code is kept alive by some other thread.
+    others = (rank.exception_stack, *(thread.stack for thread in rank.threads))
+    return next(filter(site_frame, (stuck_worker(rank), rank.stack, *others)), rank.stack)
 
 
 def in_torch_wait(stack: Stack) -> bool:
@@ -79,8 +84,11 @@ def in_torch_wait(stack: Stack) -> bool:
 
 
 def idle_by_design(stack: Stack) -> bool:
-    """A prompt, a debugger, a notebook between cells or a Ray actor between calls."""
+    """A prompt, a debugger, or a notebook, a Ray actor or a pool's worker between calls."""
     if any(frame.origin != "user" and frame.file.endswith(_PROMPTS) for frame in stack):
+        return True
+    caller = next((f for f in stack if f.origin != "python" or f.file.endswith(_POOL_FILES)), None)
+    if caller and caller.file.endswith(_POOL_FILES) and caller.function.endswith("worker"):
         return True
     if any(frame.origin in ("user", "torch") for frame in stack):
         return False

@@ -97,6 +97,8 @@ def _absent(culprits: Sequence[Rank]) -> list[str]:
         place = _place(rank, telling_stack(rank))
         if stuck_worker(rank):
             place += " of a DataLoader worker"
+        if rank.exception:
+            place += f", after {rank.exception[:120]}"
         if queued := next((op for op in rank.pending if op.started is False), None):
             place += f", and its GPU has not started {name_operation(queued)}"
         alike[rank.state, place].append(rank)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from exporter.diagnosis.model import Operation, Rank
+from exporter.diagnosis.model import CANNOT_ACT, Operation, Rank
 from exporter.ranges import parse_ranks
 
 # No member can finish one of these before every member has taken part.
@@ -64,6 +64,9 @@ def wait_graph(ranks: Sequence[Rank]) -> list[Wait]:
                 wait.unseen += 1
             elif not has_arrived(member, wait.operation):
                 wait.missing.append(number)
+        if wait.operation.seq < 0 and wait.operation.root is None:  # any one sender will do
+            able = [n for n in wait.missing if by_number[n].state not in CANNOT_ACT]
+            wait.missing = able if able or wait.unseen else wait.missing
     return sorted(waits.values(), key=lambda wait: -wait.operation.age)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from exporter import board
 from exporter.probes import torch_api
 from exporter.probes.completion import Completions, DeviceQueue
+from exporter.probes.frames import is_the_jobs_own
 from exporter.probes.recorder import Call, Group, Recorder
 from exporter.probes.sheet import describe
 
@@ -77,7 +78,7 @@ class Tap:
             if opened[0][2] == board.MONITORED_BARRIER:  # it waits inside the call
                 self._recorder.fail(opened[0], describe(error), in_call=True)
             else:
-                self._recorder.retract(opened[0])
+                self._recorder.abandon(opened[0], error)
 
     def sweep(self) -> None:
         """No hook fires when a backend refuses a call, so look for threads that have left one."""
@@ -145,19 +146,22 @@ def shortcut(
         thread = get_ident()
         try:
             tap, call = find(self), None
-            if tap and tap.queue is None and type(args[0]) is list and thread not in tap.open:
-                (tensor,), options = args
+            if tap and tap.queue is None and len(args) == 2 and thread not in tap.open:
+                tensors, options = args
+                tensor: Any = tensors[0] if type(tensors) is list and len(tensors) == 1 else None
                 if type(tensor) is plain_tensor and tensor.is_cpu and not options.asyncOp:
                     call = issue(tap.group, all_reduce, tensor.dtype, tensor.numel(), -1, True)
-        except Exception:  # another form of the call, which the hooks will see
+        except Exception as error:  # another form of the call, which the hooks will see
+            if is_the_jobs_own(error):
+                raise
             call = None
         if call is None:
             return original(self, *args, **kwargs)
         RECORDED[thread] = call
         try:
             work = original(self, *args, **kwargs)
-        except BaseException:
-            recorder.retract(call)
+        except BaseException as error:
+            recorder.abandon(call, error)
             raise
         finally:
             RECORDED.pop(thread, None)

@@ -15,6 +15,7 @@ from typing import Any
 
 from exporter import board
 from exporter.probes import torch_api
+from exporter.probes.frames import is_the_jobs_own
 from exporter.probes.recorder import Call, Group, Recorder
 from exporter.probes.sheet import describe
 
@@ -138,8 +139,8 @@ class Completions:
     ) -> None:
         with self.recorder.sheet.guard("collectives"):
             still_running = timed and call[2] > board.RECV and not work.is_completed()
-            if still_running or not isinstance(error, Exception):
-                self._cells[call[0]] = state
+            if still_running or not isinstance(error, Exception) or is_the_jobs_own(error):
+                self._cells[call[0]] = board.IN_FLIGHT if state == board.AWAITED else state
                 self.works[work] = call
             else:
                 self.recorder.fail(call, describe(error), in_call=True)

@@ -1,8 +1,11 @@
 """Stacks taken from inside the process. Only files, lines and names leave a frame."""
 
+import inspect
 import os
+import signal
 import sys
 import threading
+import traceback
 from types import CodeType, FrameType
 from typing import Any
 
@@ -27,6 +30,31 @@ def walk(frame: FrameType | None) -> list[tuple[str, int, str]]:
     return frames
 
 
+def is_the_jobs_own(error: BaseException) -> bool:
+    """Whether a signal handler of the job raised it, which can happen in the midst of our code."""
+    if threading.get_ident() != threading.main_thread().ident:
+        return False
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    codes = {getattr(handler, "__code__", None) for handler in handlers}
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        code = frame.f_code
+        if code in codes:
+            return True
+        # One that is wrapped, or has put the old handler back, is known by its `frame` argument.
+        if not code.co_filename.startswith(_PACKAGE):
+            given = inspect.getargvalues(frame)
+            values = [given.locals.get(name) for name in given.args]
+            rest = given.locals.get(given.varargs or "")
+            if any(type(v) is FrameType for v in (*values, *(rest if type(rest) is tuple else ()))):
+                return True
+    return False
+
+
+def raised_at(error: BaseException) -> list[tuple[str, int, str]]:
+    entries = [(frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return [(code.co_filename, line, code.co_name) for code, line in entries[::-1][:_MAX_DEPTH]]
+
+
 def all_threads(training_thread: int) -> list[dict[str, Any]]:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     frames = sys._current_frames()
@@ -35,7 +63,7 @@ def all_threads(training_thread: int) -> list[dict[str, Any]]:
         return [
             {"ident": ident, "name": names.get(ident, ""), "frames": walk(frames[ident])}
             for ident in idents
-            if not names.get(ident, "").startswith(THREAD_PREFIX)
+            if ident != threading.get_ident() and not names.get(ident, "").startswith(THREAD_PREFIX)
         ]
     finally:
         frames.clear()  # it holds this frame, and a cycle would keep everyone's tensors alive

@@ -35,6 +35,7 @@ class Link:
         self._starts = 0  # since a watcher last answered
         self._retry_at = 0.0
         self._beat = self._silent = 0
+        self._had_watcher = False
         self.watcher = 0
 
     def open(self) -> None:
@@ -53,10 +54,18 @@ class Link:
                 self._hand_over(connection)
                 return
 
+    def move(self, key: str) -> None:
+        if key != self.key:
+            self.close()
+            self.key, self._starts, self._had_watcher = key, 0, True
+            self._sheet.publish(key=key)
+            self.open()
+
     def check(self) -> None:
         cells = self._sheet.cells
         if cells[board.WATCHER_BEAT] != self._beat:
             self._beat, self._silent, self._starts = cells[board.WATCHER_BEAT], 0, 0
+            self._had_watcher = True
             if cells[board.WATCHER_PID] != self.watcher:
                 allow_tracing(watcher := cells[board.WATCHER_PID])
                 self.watcher = watcher
@@ -96,7 +105,7 @@ class Link:
     def _start(self, listener: socket.socket) -> None:
         self._starts += 1
         orders: dict[str, Any] = {"key": self.key, "settings": self._settings._asdict()}
-        orders["takeover"] = self._beat > 0
+        orders["takeover"] = self._had_watcher
         with listener:
             if not self._in_process:
                 try:

@@ -6,18 +6,19 @@ import multiprocessing.util
 import os
 import sys
 import sysconfig
+import threading
 from typing import Any
 
 from exporter import board, identity
 from exporter.identity import INSIDE_RANK, Rendezvous
-from exporter.probes import torch_api
+from exporter.probes import frames, torch_api
 from exporter.probes.completion import Completions
 from exporter.probes.flight_recorder import FlightRecorder
 from exporter.probes.groups import Groups
 from exporter.probes.link import HostWatcher, Link
 from exporter.probes.recorder import Recorder
 from exporter.probes.service import Service
-from exporter.probes.sheet import Sheet
+from exporter.probes.sheet import Sheet, describe
 from exporter.probes.steps import Steps
 from exporter.settings import Settings
 
@@ -44,6 +45,7 @@ class Probe:
         self._spawn_index: int | None = None
         self._first_error = getattr(sys, "last_value", None)
         self._exit_noted = False
+        self._key, self._key_is_a_guess = "", False
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
@@ -163,19 +165,35 @@ class Probe:
             stdlib=sysconfig.get_path("stdlib"),
             settings=self.settings._asdict(),
         )
+        self._key = identity.watcher_key(environ, self.settings.run, rendezvous, spawner, size)
         if self.link is None:
-            key = identity.watcher_key(environ, self.settings.run, rendezvous, spawner)
-            self.sheet.publish(key=key)
-            self.link = Link(self.sheet, key, self.settings, self._host)
+            self._key_is_a_guess = rendezvous is None
+            self.sheet.publish(key=self._key)
+            self.link = Link(self.sheet, self._key, self.settings, self._host)
             if parent:  # multiprocessing ends a child without running atexit
                 multiprocessing.util.Finalize(None, self.at_exit, exitpriority=-100)
             with self.sheet.guard("anything, for lack of a watcher"):
                 self.link.open()
             self._service.start()
 
+    def _note_crash(self) -> None:
+        """Another thread or an exit handler may keep a crashed rank alive."""
+        error = getattr(sys, "last_value", None)
+        if error is self._first_error or "exception" in self.sheet.facts:
+            return
+        if isinstance(error, Exception) and not threading.main_thread().is_alive():
+            stack = self.sheet.board.store(frames.raised_at(error))
+            self.sheet.publish(exception=describe(error), exception_stack=stack)
+
     def _tick(self) -> None:
+        with self.sheet.guard("the exit"):
+            self._note_crash()
         if self.link:
             with self.sheet.guard("anything, for lack of a watcher"):
+                # Only once the world has formed: until then, candidates may need the old one.
+                if self._key_is_a_guess and self.groups.taps:
+                    self._key_is_a_guess = False
+                    self.link.move(self._key)
                 self.link.check()
         if self.has_groups and not self._exit_noted:
             with self.sheet.guard("collectives"):

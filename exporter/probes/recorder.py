@@ -24,7 +24,7 @@ from exporter.board import (
     RING_END,
     SUMS,
 )
-from exporter.probes.frames import CallStacks
+from exporter.probes.frames import CallStacks, is_the_jobs_own
 from exporter.probes.sheet import Sheet, describe
 
 # A blocking call that follows another this closely has no stack taken at issue. Should it get
@@ -108,6 +108,13 @@ class Recorder:
         self.cells[at + 1] = self.sheet.board.store(reason)
         self.cells[at] = board.FAILED
         self.cells[board.FAILURES] += 1
+
+    def abandon(self, call: Call, error: BaseException) -> None:
+        """Issuing it raised. A signal handler runs only once torch has taken the call."""
+        if is_the_jobs_own(error) or not isinstance(error, Exception):
+            self.complete(call)
+        else:
+            self.retract(call)
 
     def retract(self, call: Call) -> None:
         """The backend refused the call, so it took no position in its group."""

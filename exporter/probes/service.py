@@ -1,5 +1,6 @@
 """The probes' one thread: it notices completions, gives stacks and keeps a watcher alive."""
 
+import _thread
 import contextlib
 import threading
 import time
@@ -23,7 +24,8 @@ class Service:
         self._stopped = False
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name=frames.THREAD_PREFIX, daemon=True).start()
+        # Not a threading.Thread: some jobs join every thread that they find.
+        _thread.start_new_thread(self._run, ())
 
     def stop(self) -> None:
         self._stopped = self._dozing = True

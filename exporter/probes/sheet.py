@@ -11,6 +11,7 @@ from typing import Any
 
 from exporter import board
 from exporter.board import BUCKETS, PROGRESS, SUMS, WAIT_COUNTER
+from exporter.probes.frames import is_the_jobs_own
 
 _MAX_NAME = 100
 _OTHER_COUNTERS = "other"
@@ -45,7 +46,9 @@ class Sheet:
             self.board.write(board.FACTS, self.facts)
 
     def fault(self, feature: str, error: BaseException | str) -> None:
-        """Note that a feature is lost, and say so once."""
+        """Note that a feature is lost, and say so once. An error of the job's own is raised."""
+        if not isinstance(error, str) and is_the_jobs_own(error):
+            raise error
         if feature not in self.facts["faults"]:
             reason = error if isinstance(error, str) else describe(error)
             warn(f"cannot record {feature}: {reason}")

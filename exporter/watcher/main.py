@@ -17,6 +17,7 @@ from exporter.watcher.logs import LogOptions
 from exporter.watcher.reception import Reception
 
 _LAST_DELIVERY = 2.0
+_PREDECESSOR_LEAVES = 2.0
 _LAST_DELIVERY_IN_A_RANK = 0.3  # this one delays the job's exit
 
 
@@ -99,7 +100,7 @@ def watch_log(settings: Settings, options: LogOptions) -> int:
 
 def _serve(reception: Reception, watcher: Watcher, orders: dict[str, Any]) -> None:
     try:
-        watcher.exports.start()
+        watcher.exports.start(_PREDECESSOR_LEAVES if orders.get("takeover") else 0)
         if orders.get("takeover"):
             with watcher.lock:
                 watcher.roster.adopt(watcher.key, watcher.clock.now)

@@ -5,6 +5,7 @@ import contextlib
 import errno
 import gzip
 import socket
+import time
 from collections.abc import Callable
 
 from exporter.outputs.prometheus import CONTENT_TYPE
@@ -16,8 +17,9 @@ _DEADLINE = 10.0
 _MOST_CLIENTS = 128
 
 
-def listen(host: str, port: int) -> socket.socket:
-    """On the first free port from `port` on."""
+def listen(host: str, port: int, patience: float = 0) -> socket.socket:
+    """On `port` if that is free within `patience` seconds, or else on the next free one."""
+    deadline = time.monotonic() + patience
     choices = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     family, *_, address = min(choices, key=lambda choice: choice[0] != socket.AF_INET)
     last = min(port + PORTS_TRIED, 65535)
@@ -27,7 +29,10 @@ def listen(host: str, port: int) -> socket.socket:
         except OSError as error:
             if error.errno != errno.EADDRINUSE or port >= last:
                 raise
-            port += 1
+            if time.monotonic() < deadline:
+                time.sleep(0.05)
+            else:
+                port += 1
 
 
 class MetricsServer:

@@ -12,6 +12,7 @@ from exporter.watcher.reader import Entry
 
 # Calls that spin until the device has caught up. Being native, they show only in the source line.
 _DEVICE_WAIT = re.compile(r"\.(item|cpu|tolist|numpy|nonzero|synchronize)\(")
+PROMPT = re.compile(r"(?<![\w.])input\(")
 _OPERATOR_CALLS = ("/torch/_ops.py", "/_functional_collectives.py")
 
 
@@ -25,9 +26,16 @@ def with_live_stacks(entries: Sequence[Entry], stacks: Mapping[int, Stack]) -> l
     ]
 
 
-def holding(
-    entries: Sequence[Entry], stack: Stack, training_thread: int, last_step_at: float
-) -> tuple[Operation, ...]:
+def is_background(record: board.Record, training_thread: int, last_step_at: float) -> bool:
+    """A listener's recv, or a call to a host backend that has not kept the job from stepping."""
+    if record.state >= board.QUEUED:
+        return False
+    if record.state == board.AWAITED and record.thread == training_thread:
+        return False
+    return record.issued_at < last_step_at or record.op == board.RECV
+
+
+def holding(entries: Sequence[Entry], stack: Stack) -> tuple[Operation, ...]:
     """The oldest pending collective of each group, and the sends and recvs, that it waits for."""
     in_operator = bool(stack) and stack[0].file.endswith(_OPERATOR_CALLS)
     candidates = []
@@ -35,10 +43,7 @@ def holding(
         record = entry.record
         if record.state == board.UNTOLD and not (in_operator and record.seq > 0):
             continue  # it may have ended long ago
-        # A host backend has not kept the job from stepping: it is a listener's, or a prefetch.
-        outlived = record.issued_at < last_step_at and record.state < board.QUEUED
-        if not outlived or (record.state == board.AWAITED and record.thread == training_thread):
-            candidates.append(entry)
+        candidates.append(entry)
     awaited = [entry for entry in candidates if entry.record.state == board.AWAITED]
     groups = {operation.group for operation, _ in awaited or candidates if operation.seq >= 0}
     waits = []

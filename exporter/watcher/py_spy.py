@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 from exporter.diagnosis.model import Thread
-from exporter.watcher.origins import Roots, to_stack
+from exporter.watcher.origins import Roots, origin, to_stack
 from exporter.watcher.threads import THREAD_NAME
 
 DEADLINE = 5.0
@@ -47,8 +47,7 @@ def dump(pid: int, roots: Roots, *, native: bool = False) -> list[Thread]:
         try:
             output, reason = _run(command, deadline)
             traces = sorted(json.loads(output), key=lambda t: t.get("thread_name") != "MainThread")
-            threads = [_thread(trace, roots) for trace in traces]
-            return [thread for thread in threads if not thread.name.startswith(THREAD_NAME)]
+            return [_thread(trace, roots) for trace in traces if not _is_ours(trace, roots)]
         except subprocess.TimeoutExpired:
             raise DumpError(f"py-spy did not return within {seconds:.0f} s") from None
         except OSError as error:
@@ -77,6 +76,12 @@ def _run(command: list[str], deadline: float) -> tuple[bytes, str]:
             spy.communicate(timeout=1)
         raise
     return output, errors.decode(errors="replace")
+
+
+def _is_ours(trace: dict[str, Any], roots: Roots) -> bool:
+    if name := trace.get("thread_name"):
+        return str(name).startswith(THREAD_NAME)
+    return any(origin(frame["filename"], roots) == "exporter" for frame in trace["frames"][-1:])
 
 
 def _thread(trace: dict[str, Any], roots: Roots) -> Thread:

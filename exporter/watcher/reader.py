@@ -48,6 +48,8 @@ class Facts:
     groups: tuple[GroupFacts, ...] = ()
     dtypes: tuple[str, ...] = ()
     counters: tuple[str, ...] = ()
+    exception: str = ""
+    exception_stack: int = 0  # on the heap
     phase: str = ""
     phase_limit: float = 0.0
     faults: dict[str, str] = field(default_factory=dict)
@@ -150,12 +152,12 @@ class Reader:
             root=record.root if record.root >= 0 else None,
             age=round(max(now - record.issued_at, 0.0), 6),
             started=False if record.state == board.NOT_STARTED else None,
-            stack=self._stack(record.stack),
+            stack=self.stack(record.stack),
             exception=str(self.board.fetch(record.exception) or ""),
             error=str(self.board.fetch(record.error) or "failed") * (record.state == board.FAILED),
         )
 
-    def _stack(self, reference: int) -> Stack:
+    def stack(self, reference: int) -> Stack:
         if reference not in self._stacks:
             if len(self._stacks) >= _MAX_CACHED_STACKS:
                 self._stacks.clear()

@@ -66,7 +66,7 @@ class Tracker:
             return False
         if not (stack := self.stack):
             return self.reader.facts.interactive
-        return idle_by_design(stack) or "input(" in pending.source_line(stack)
+        return idle_by_design(stack) or bool(pending.PROMPT.search(pending.source_line(stack)))
 
     @property
     def _training_thread(self) -> int:
@@ -124,6 +124,8 @@ class Tracker:
         )
         if self.state != "running":
             self.split_stacks(rank, self._threads, self._children)
+            rank.exception = facts.exception
+            rank.exception_stack = reader.stack(facts.exception_stack)
             rank.waits = self._waits
             rank.pending = tuple(entry.operation for entry in self._entries)
             if len(rank.pending) > _PENDING_KEPT:
@@ -140,6 +142,9 @@ class Tracker:
             rank.stack, rank.thread_name = training.stack, training.name
             rank.threads = tuple(thread for thread in threads if thread is not training)
         rank.children = tuple(sorted(children, key=lambda child: child.pid)) or rank.children
+
+    def background_waits(self) -> tuple[Operation, ...]:
+        return pending.holding(self._entries, self.stack)
 
     def history(self) -> tuple[Operation, ...]:
         return tuple(entry.operation for entry in self._with_stacks(self.reader.entries(1)))
@@ -244,7 +249,10 @@ class Tracker:
     def _classify(self, now: float, fresh: bool) -> None:
         work, stack, thread = self._activity.work, self.stack, self._training_thread
         last_step_at = self.reader.board.reals[board.LAST_STEP_AT]
-        waits = pending.holding(self._entries, stack, thread, last_step_at)
+        waits = pending.holding(
+            [e for e in self._entries if not pending.is_background(e.record, thread, last_step_at)],
+            stack,
+        )
         behind_device = bool(waits) and all(wait.started is False for wait in waits)
         self._waits = () if behind_device else waits
         waited_in = [(wait.group, wait.seq, wait.op, wait.root) for wait in self._waits]

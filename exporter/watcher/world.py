@@ -1,15 +1,16 @@
 """The ranks of one world on this node: their snapshots, and what their pauses teach."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from exporter import board
 from exporter.diagnosis.diagnose import Finding, diagnose
-from exporter.diagnosis.model import Rank
+from exporter.diagnosis.model import GONE, Rank
 from exporter.diagnosis.waits import completed_by_a_peer
 from exporter.settings import Settings
 from exporter.watcher.limits import Limits
-from exporter.watcher.tracker import Tracker
+from exporter.watcher.tracker import Tracker, place
 
 # torchrun gives ranks 30 s between SIGTERM and SIGKILL. What outlives that is a hang after all.
 TEARDOWN_SECONDS = 40.0
@@ -22,10 +23,13 @@ class WorldKey(NamedTuple):
     attempt: int
 
 
-class _Pause(NamedTuple):
-    seconds: float
-    sites: list[str]
-    was_hang: bool
+@dataclass
+class _Pause:
+    seconds: float = 0.0
+    quiet: float = 0.0  # its longest stretch without work
+    sites: list[str] = field(default_factory=list)
+    worked: bool = False
+    excused: bool = False  # it teaches nothing
 
 
 class World:
@@ -34,8 +38,7 @@ class World:
         self.trackers: dict[int, Tracker] = {}
         self.ranks: list[Rank] = []  # of the last update; empty while all are running
         self.finding: Finding | None = None
-        self._pause: _Pause | None = None
-        self._spoiled = False  # the present pause teaches nothing
+        self._pause = _Pause()
 
     @property
     def settings(self) -> Settings:
@@ -75,7 +78,21 @@ class World:
             rank.ending, rank.can_stall = ending, started and not tracker.resting
             reader = tracker.reader
             self._limits.apply(rank, reader.settings, started, reader.facts.phase_limit)
+        self._count_background_waits(ranks)
         return ranks
+
+    def _count_background_waits(self, ranks: list[Rank]) -> None:
+        """If nothing else explains a stall, some ranks may be waiting for a thread of their own."""
+        live = [rank for rank in ranks if rank.state not in GONE]
+        if not self.whole or not all(r.can_stall and r.state in ("idle", "gil_held") for r in live):
+            return
+        waits = {rank.rank: self.trackers[rank.rank].background_waits() for rank in live}
+        if all(waits.values()) or len(live) < len(ranks):  # only listeners, which prove nothing
+            return
+        for rank in live:
+            if waits[rank.rank]:
+                rank.state, rank.waits = "waiting", waits[rank.rank]
+                place(rank)
 
     def _needs_history(self) -> bool:
         """Reading whole rings is costly, and tells more only if a member has gone past a wait."""
@@ -106,24 +123,22 @@ class World:
         return ranks
 
     def _learn(self) -> None:
-        live = [rank for rank in self.ranks if not self.trackers[rank.rank].gone]
-        seconds = min((rank.stalled for rank in live), default=0.0)
-        if self._pause and seconds < self._pause.seconds:
-            if not self._spoiled:
-                self._limits.learn(*self._pause)
-            self._pause, self._spoiled = None, False
+        live = [rank for rank in self.ranks if rank.state not in GONE]
+        pause, seconds = self._pause, min((rank.stalled for rank in live), default=0.0)
+        if seconds < pause.seconds:
+            # Also when only its site's own limit has kept it from being reported again.
+            was_hang = pause.quiet >= self._limits.anywhere(self.settings)
+            if not pause.excused and (was_hang or not pause.worked):
+                self._limits.learn(
+                    pause.quiet if was_hang else pause.seconds, pause.sites, was_hang
+                )
+            pause = self._pause = _Pause()
         if not live or any(rank.state == "running" for rank in live):
             return
         free = [rank for rank in live if not rank.waits]
-        self._spoiled |= any(
-            self.trackers[rank.rank].worked
-            or rank.phase
-            or rank.state == "stopped"
-            or not rank.can_stall
-            for rank in live
-        )
-        # If our ranks only wait, a rank on another node may be busy.
-        self._spoiled |= not free and not self.whole
-        # Also when only its site's own limit has kept it from being reported again.
-        was_hang = seconds >= self._limits.anywhere(self.settings)
-        self._pause = _Pause(seconds, [rank.site for rank in free or live], was_hang)
+        pause.seconds = seconds
+        pause.worked |= any(self.trackers[rank.rank].worked for rank in live)
+        pause.excused |= any(r.phase or r.state == "stopped" or not r.can_stall for r in live)
+        pause.excused |= not free and not self.whole  # a rank on another node may be busy
+        if (quiet := min(rank.quiet for rank in live)) >= pause.quiet:
+            pause.quiet, pause.sites = quiet, [rank.site for rank in free or live]

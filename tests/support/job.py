@@ -1,6 +1,7 @@
 """Real jobs under `hang-exporter run`."""
 
 import contextlib
+import http.client
 import json
 import os
 import shlex
@@ -207,7 +208,7 @@ class Job:
                 f"http://127.0.0.1:{self.port}/metrics", timeout=5
             ) as reply:
                 return reply.read().decode()
-        except OSError:
+        except (OSError, http.client.HTTPException):
             return ""
 
     def samples(self, name, **labels):
