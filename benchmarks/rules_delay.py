@@ -8,7 +8,6 @@ A hang is due when the idle limit ends or, for proof, when the watcher would rep
 
 import argparse
 import contextlib
-import json
 import random
 import statistics
 import tempfile
@@ -88,7 +87,7 @@ def simulated(interval: float, jobs: int, folder: str) -> None:
             {"targets": [address], "labels": {"__metrics_path__": f"/{n}", "instance": f"n{n}"}}
             for n in range(len(watchers))
         ]
-        (prometheus.folder / "targets" / "jobs.json").write_text(json.dumps(targets))
+        prometheus.write_targets(targets)
         wait_for(lambda: len(first_pages(inbox)) == len(due), "the pages", 120 + 12 * interval, 1)
         server.shutdown()
     delays = defaultdict(list)

@@ -8,16 +8,21 @@ The job runs for --healthy seconds, then one rank stops and all the others wait 
 """
 
 import argparse
-import json
+import contextlib
 import os
+import signal
 import statistics
 import sys
 import tempfile
 import threading
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import TypeVar
 
+import psutil
+import yaml
 from prometheus_client.utils import floatToGoString
 
 from exporter.board import BUCKETS
@@ -27,6 +32,8 @@ from exporter.outputs.prometheus import render
 from exporter.ranges import format_ranks
 from tests.support.servers import Prometheus
 from tests.support.waiting import wait_for
+
+Result = TypeVar("Result")
 
 NODE = 8
 # These stand in a node's page for values that grow, and are replaced at each scrape.
@@ -132,14 +139,15 @@ class _Scrape(BaseHTTPRequestHandler):
         self.send_response(200)
         self.send_header("Content-Type", "text/plain; version=0.0.4")
         self.end_headers()
-        self.wfile.write(page)
+        with contextlib.suppress(ConnectionError):  # Prometheus gave up on this scrape
+            self.wfile.write(page)
 
     def log_message(self, *_: object) -> None:
         pass
 
 
 def evaluation_seconds(prometheus: Prometheus, seconds: float, verbose: bool) -> str:
-    """The sum over the rule groups of each one's median and best time, during the next `seconds`."""
+    """The rule groups' median times added up, and their best, during the next `seconds`."""
     groups, rules = defaultdict(dict), defaultdict(dict)
     for _ in range(int(seconds / 2)):
         time.sleep(2)
@@ -156,6 +164,19 @@ def evaluation_seconds(prometheus: Prometheus, seconds: float, verbose: bool) ->
     return f"{median:.2f} s (best {best:.2f} s, load {os.getloadavg()[0]:.1f})"
 
 
+def cores_used(prometheus: Prometheus, during: Callable[[], Result]) -> tuple[float, Result]:
+    process, start = psutil.Process(prometheus.process.pid), time.monotonic()
+    before, result = sum(process.cpu_times()[:2]), during()
+    return (sum(process.cpu_times()[:2]) - before) / (time.monotonic() - start), result
+
+
+def unload_rules(prometheus: Prometheus) -> None:
+    config = yaml.safe_load((prometheus.folder / "config.yml").read_text())
+    prometheus.write_config(config | {"rule_files": []})
+    prometheus.process.send_signal(signal.SIGHUP)
+    wait_for(lambda: not prometheus.api("rules")["groups"], "the rules to go", 120, 1)
+
+
 def measure(size: int, options: argparse.Namespace) -> bool:
     culprit = size // 2 + 3
     with (
@@ -168,21 +189,28 @@ def measure(size: int, options: argparse.Namespace) -> bool:
             {"targets": [address], "labels": {"__metrics_path__": f"/{n}", "instance": f"n{n}"}}
             for n in range(size // NODE)
         ]
-        (prometheus.folder / "targets" / "fleet.json").write_text(json.dumps(targets))
+        prometheus.write_targets(targets)
         wait_for(lambda: prometheus.query(f"hang:state:ranks == {size}"), "every rank", 600, 2)
         time.sleep(max(options.healthy - 60, 0))
         healthy = evaluation_seconds(prometheus, 60, options.verbose)
         false_alarms = prometheus.ever_fired()
         fleet.hung_at = time.time()
         (page,) = wait_for(lambda: prometheus.alerts("TrainingHung"), "the page", 600, 2)
-        hung = evaluation_seconds(prometheus, 90, options.verbose)
+        with_rules, hung = cores_used(
+            prometheus, lambda: evaluation_seconds(prometheus, 90, options.verbose)
+        )
         ((_, scraped),) = prometheus.query("sum(scrape_samples_scraped)")
         ((_, recorded),) = prometheus.query('count({__name__=~"hang:.*"})')
         errors = prometheus.rule_errors()
+        unload_rules(prometheus)
+        without, _ = cores_used(prometheus, lambda: time.sleep(60))
         fleet.shutdown()
+    # Other processes stretch the wall time much more than they do this.
+    cpu = (with_rules - without) * options.interval
     print(
         f"{size} ranks, {options.groups} groups: rules take {healthy} healthy and"
-        f" {hung} hung; {scraped / size:.1f} scraped and {recorded / size:.1f} recorded"
+        f" {hung} hung, {cpu:.2f} CPU s an interval;"
+        f" {scraped / size:.1f} scraped and {recorded / size:.1f} recorded"
         f" series a rank\n  {page['annotations']['summary']}",
         *false_alarms, *errors, flush=True,
     )  # fmt: skip

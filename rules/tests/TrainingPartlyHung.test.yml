@@ -32,3 +32,14 @@ tests:
               summary: 'xpu_timer reports a hang on all but 2 of the ranks. Suspect those.'
               suspects: '1 (llm-1), 2 (llm-2)'
               runbook_url: 'rules/runbooks/TrainingPartlyHung.md'
+
+  - name: ranks that report a hang for less than 5 minutes
+    interval: 1m
+    input_series:
+      - series: XPU_TIMER_COMMON_HANG{job_name="llm", rank="0"}
+        values: 0 1 1 1 1 0x5
+      - series: XPU_TIMER_COMMON_HANG{job_name="llm", rank="1"}
+        values: 0x10
+    alert_rule_test:
+      - {eval_time: 4m, alertname: TrainingPartlyHung, exp_alerts: []}
+      - {eval_time: 7m, alertname: TrainingPartlyHung, exp_alerts: []}

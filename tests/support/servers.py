@@ -136,9 +136,10 @@ class Prometheus(Server):
     def scrape(self, *targets):
         """Replace the targets. A running server takes up to 5 s to notice."""
         addresses = [f"127.0.0.1:{each}" if isinstance(each, int) else each for each in targets]
-        (draft := self.folder / "targets" / "draft").write_text(
-            json.dumps([{"targets": addresses}])
-        )
+        self.write_targets([{"targets": addresses}])
+
+    def write_targets(self, groups):
+        (draft := self.folder / "targets" / "draft").write_text(json.dumps(groups))
         draft.replace(draft.with_name("test.json"))
 
     def api(self, path, form=None):
