@@ -345,3 +345,19 @@ def test_groups_that_are_destroyed_leave_no_series(tmp_path):
         groups = {sample.labels["group"] for sample in job.samples(ISSUED)}
         assert groups == {"default_pg#2", "group[0]#601"}
         job.ends_silently()
+
+
+def test_a_recv_stays_pending_though_it_is_polled_before_the_job_has_its_work(tmp_path):
+    script = """
+        import time, gate, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        if dist.get_rank() == 0:
+            if hasattr(dist.group.WORLD, "register_post_hook"):  # holds up the call's return
+                for number in (1, 1 << 40):
+                    dist.group.WORLD.register_post_hook(number, lambda _: time.sleep(0.3))
+            dist.recv(torch.ones(1), 1)
+        gate.wait()
+    """
+    with Job(tmp_path, script, 2, "plain", PATIENT) as job:
+        job.at_gate()
+        job.until(lambda: job.samples("pytorch_rank_pending", rank=0, op="recv"), "the recv", 30)

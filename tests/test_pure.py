@@ -178,3 +178,8 @@ def test_torchs_busy_time_grows_during_a_call_and_is_not_counted_twice():
         seen.append(counters.values["dump"].busy_seconds)
     assert seen == [0, 4, 5, 5, 7]
     assert list(counters.values) == ["dump"]
+
+
+@pytest.mark.parametrize(("runnable", "working"), [(0.95, True), (0.2, False)])
+def test_a_rank_that_is_starved_of_cpu_is_working_but_a_delayed_poll_loop_is_not(runnable, working):
+    assert judge([Usage(n, 0.02 * n, 0, 0, runnable * n) for n in range(6)]).computing == working

@@ -20,6 +20,7 @@ from exporter.probes.recorder import Call, Group, Recorder
 from exporter.probes.sheet import describe
 
 _FASTEST_POLL, _DEVICE_POLL = 0.002, 0.1
+_LONGEST_RETURN = 2.0
 _POLL_SHARE = 0.1  # of the operation's age, which bounds the error of its latency
 
 
@@ -114,10 +115,10 @@ class Completions:
             self._polling.release()
 
     def on_step(self) -> None:
-        while self._unheard:
-            self.recorder.complete(self._unheard.pop())
         if self.works or self.queues:
             self.poll(status=False)
+        while self._unheard:
+            self.recorder.complete(self._unheard.pop())
 
     def forget(self, group: Group) -> None:
         """The group is being destroyed, so nothing of it is pending any more."""
@@ -153,7 +154,8 @@ class Completions:
             result = self._results.get(call)
             if self._cells[call[0]] == board.UNTOLD:
                 # If the job has dropped its Work, nobody will ever tell us.
-                if sys.getrefcount(work) <= _OUR_REFERENCES and self._take(work):
+                unowned = sys.getrefcount(work) <= _OUR_REFERENCES
+                if unowned and self._has_returned(call) and self._take(work):
                     self._dropped(call)
             elif not (result.done() if result else work.is_completed()):
                 youngest = max(youngest or 0.0, call[3])
@@ -170,6 +172,11 @@ class Completions:
         if youngest is None:
             return float("inf")
         return max(_FASTEST_POLL, _POLL_SHARE * (time.monotonic() - youngest))
+
+    def _has_returned(self, call: Call) -> bool:
+        """Between torch's hook and its return, the job has no reference to the Work yet."""
+        latest = max(self.recorder.last_issue, self.recorder.reals[board.LAST_STEP_AT])
+        return max(latest, time.monotonic() - _LONGEST_RETURN) > call[3]
 
     def _take(self, work: Any) -> bool:
         """False if a thread has begun to wait for it meanwhile, and so will record its end."""

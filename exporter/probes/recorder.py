@@ -52,7 +52,7 @@ class Recorder:
         self._stacks = CallStacks(sheet.board)
         self._dtypes: dict[Any, int] = {None: 0}
         self._records = cycle(range(RING, RING_END, RECORD_CELLS))
-        self._last_issue = 0.0
+        self.last_issue = 0.0
 
     def issue(
         self, group: Group, op: int, dtype: Any, size: int, root: int, blocking: bool
@@ -72,8 +72,8 @@ class Recorder:
         at = next(self._records)
         if cells[at] >= IN_FLIGHT:
             at = self._free_record()
-        stack = 0 if blocking and now - self._last_issue < _RAPID else self._stacks.capture()
-        self._last_issue = now
+        stack = 0 if blocking and now - self.last_issue < _RAPID else self._stacks.capture()
+        self.last_issue = now
         handled = sys.exc_info()[1]
         exception = 0 if handled is None else self.sheet.board.store(describe(handled))
         code = self._dtypes.get(dtype)

@@ -9,6 +9,7 @@ from exporter.watcher import procfs
 from exporter.watcher.threads import THREAD_NAME
 
 CPU_SHARE = 0.05
+RUNNABLE_SHARE = 0.6  # on an overloaded node, work may get less than that share of a core
 BYTES_A_SECOND = 50_000
 _INTERVAL = 0.9
 # A burst counts only if it lifts the mean over this long, or a monitor's would restart the clock.
@@ -20,6 +21,7 @@ class Usage(NamedTuple):
     cpu: float
     file_bytes: int
     socket_bytes: int
+    runnable: float = 0.0
 
 
 class Work(NamedTuple):
@@ -38,7 +40,8 @@ def judge(samples: Collection[Usage]) -> Work:
             for since in (earlier[0], earlier[-1])
         )
 
-    return Work(is_real(1, CPU_SHARE), is_real(2, BYTES_A_SECOND), is_real(3, BYTES_A_SECOND))
+    computing = is_real(1, CPU_SHARE) or is_real(4, RUNNABLE_SHARE)
+    return Work(computing, is_real(2, BYTES_A_SECOND), is_real(3, BYTES_A_SECOND))
 
 
 class Activity:
@@ -47,6 +50,8 @@ class Activity:
         self._samples: deque[Usage] = deque()
         self._sockets: dict[int, int] | None = None
         self._socket_total = 0
+        self._runnable: dict[int, float] = {}
+        self._runnable_total = 0.0
         self.work: Work | None = None  # None until there are two samples
 
     def reset(self) -> None:
@@ -70,7 +75,9 @@ class Activity:
                     cpu -= ours.cpu
                     file_bytes -= procfs.moved_bytes(self._pid, thread)
         self._count_sockets(pids, tcp_bytes())
-        self._samples.append(Usage(now, cpu, file_bytes, self._socket_total))
+        before, self._runnable = self._runnable, {p: procfs.runnable_seconds(p) for p in pids}
+        self._runnable_total += max(t - before.get(pid, t) for pid, t in self._runnable.items())
+        self._samples.append(Usage(now, cpu, file_bytes, self._socket_total, self._runnable_total))
         while len(self._samples) > 2 and now - self._samples[0].at > _WINDOW:
             self._samples.popleft()
         if len(self._samples) > 1:

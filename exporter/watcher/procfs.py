@@ -97,6 +97,11 @@ def moved_bytes(pid: int, thread: int | None = None) -> int:
     return max(sum(numbers[:2]), sum(numbers[4:6]))
 
 
+def runnable_seconds(pid: int) -> float:
+    """For how long its main thread has run or queued for a core."""
+    return sum(map(int, read(f"/proc/{pid}/schedstat").split()[:2])) / 1e9
+
+
 def descriptors(pid: int) -> Iterator[tuple[str, str]]:
     """The path of each open descriptor, and what it refers to."""
     for name in listing(f"/proc/{pid}/fd"):
