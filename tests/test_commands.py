@@ -56,7 +56,8 @@ def test_status_joins_nodes_of_which_none_has_the_answer(tmp_path):
         assert (job["cause"], job["culprits"]) == ("absent", [1])
         assert "1 of 2 ranks" in hang_exporter("status", urls[0]).stdout
         assert not first.incidents() + second.incidents()
-        wait_for(lambda: len(list(tmp_path.rglob("dump-*.json"))) == 2, "both nodes' stacks")
+        for each in (first, second):
+            each.until(lambda each=each: list(each.folder.rglob("dump-*.json")), "its stacks")
         assert "HANG (absent)" in hang_exporter("report", tmp_path).stdout
 
 

@@ -163,7 +163,11 @@ def test_an_unmodified_hugging_face_trainer_pages_with_the_line_in_its_collator(
 
 def test_terminate_restarts_the_job_from_its_checkpoint_and_resolves_the_page(tmp_path):
     env = {"HANG_EXPORTER_ON_HANG": "terminate", "HANG_EXPORTER_TERMINATE_AFTER": "8"}
-    job = Job(tmp_path, RESUMES, 2, env=env, launcher_args=["--max-restarts=1"])
+    # In a store that outlives a restart, a Gloo rank can read its peer's old address and fail.
+    env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    flags = ["--max-restarts=1", "--rdzv-backend=c10d", "--rdzv-id=resumes"]
+    flags += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    job = Job(tmp_path, RESUMES, 2, env=env, launcher_args=flags)
     with Monitoring(tmp_path, job.port) as monitoring, job:
         assert monitoring.page(job)["annotations"]["site"] == job.line_of("culprit")
         assert job.wait() == 0
