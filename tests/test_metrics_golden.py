@@ -9,11 +9,13 @@ import subprocess
 from dataclasses import replace
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.rules_scale import NODE, simulated
 from exporter.board import BUCKETS
+from exporter.cli.scraped import ranks_of
 from exporter.diagnosis.model import Group, Histogram, Operation, Rank, WaitCounter
-from exporter.outputs.metrics import MAX_LABEL, TABLE, samples
+from exporter.outputs.metrics import IDLE_LIMIT, MAX_LABEL, TABLE, samples
 from exporter.outputs.prometheus import render
 from tests.support.servers import ROOT, program
 
@@ -65,6 +67,16 @@ def test_every_metric_is_in_the_golden_file_and_the_reference():
     assert {sample.metric.name for sample in samples([WAITING, IDLE], 1.0)} == names
     reference = (ROOT / "docs" / "metrics.md").read_text()
     assert set(re.findall(r"^\| `((?:pytorch|hang_exporter)_\w+)`", reference, re.M)) == names
+
+
+def test_a_large_worlds_waiters_take_their_idle_limit_from_the_nodes_first_rank():
+    ranks = [replace(WAITING, rank=number, idle_limit=7, phase="") for number in range(3)]
+    ranks += [replace(IDLE, rank=3, idle_limit=90), replace(ranks[1], rank=4, phase="save")]
+    points = list(samples(ranks, 1.0, merge_above=1))
+    assert [each.labels["rank"] for each in points if each.metric is IDLE_LIMIT] == ["0", "3", "4"]
+    families = text_string_to_metric_families(render(points).decode())
+    scraped = ranks_of(sample for family in families for sample in family.samples)
+    assert [rank.idle_limit for rank in scraped] == [7, 7, 7, 90, 7]
 
 
 def test_a_rank_of_a_large_hung_job_leaves_room_for_the_rules_within_60_series():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 
 from exporter.diagnosis.model import Group
+from exporter.outputs.metrics import MERGE_ABOVE
 from tests.support.timelines import (
     END,
     FAULT,
@@ -262,24 +263,27 @@ def page_checks(run, page, interval):
 
 
 @pytest.mark.parametrize(
-    ("promtool", "interval"),
+    ("promtool", "interval", "merge_above"),
     [
-        ("promtool", 60),
-        ("promtool3", 15),
+        ("promtool", 60, MERGE_ABOVE),
+        ("promtool3", 15, MERGE_ABOVE),
+        pytest.param("promtool3", 15, 0, id="as-a-large-world"),
         *(
-            pytest.param(*each, marks=pytest.mark.slow)
+            pytest.param(*each, MERGE_ABOVE, marks=pytest.mark.slow)
             for each in [("promtool", 5), ("promtool", 15), ("promtool3", 5), ("promtool3", 60)]
         ),
     ],
 )
-def test_each_hang_is_one_timely_page_and_no_healthy_job_pages(tmp_path, promtool, interval):
+def test_each_hang_is_one_timely_page_and_no_healthy_job_pages(
+    tmp_path, promtool, interval, merge_above
+):
     series, checks = [], []
     for route in ROUTES:
         for name, (nodes, page) in HANGS.items():
-            series += input_series(f"{name}-{route}", nodes, route, interval)
+            series += input_series(f"{name}-{route}", nodes, route, interval, merge_above)
             checks += page_checks(f"{name}-{route}", page, interval)
         for name, nodes in HEALTHY.items():
-            series += input_series(f"healthy-{name}-{route}", nodes, route, interval)
+            series += input_series(f"healthy-{name}-{route}", nodes, route, interval, merge_above)
     healthy = '{run=~"healthy-.*"}[1h]'
     watched = f"count(count by (run) (count_over_time(hang:state:ranks{healthy})))"
     checks.append(expect(watched, END, {}, value=len(HEALTHY) * len(ROUTES)))

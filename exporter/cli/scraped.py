@@ -65,10 +65,13 @@ def ranks_of(samples: Iterable[Sample]) -> list[Rank]:
         labels = sample.labels
         if sample.name.startswith("pytorch_") and "rank" in labels and "run" in labels:
             by_rank[labels["run"], labels.get("world", ""), int(labels["rank"])].append(sample)
-    return [
-        _rank(Rank(run=run, world=world, rank=number), own)
-        for (run, world, number), own in by_rank.items()
-    ]
+    ranks, firsts = [], dict[tuple[str, str], Rank]()
+    for (run, world, number), own in by_rank.items():
+        rank = Rank(run=run, world=world, rank=number)
+        # In a large world, the node's first rank speaks for those that export no limit.
+        rank.idle_limit = firsts.setdefault((run, world), rank).idle_limit
+        ranks.append(_rank(rank, own))
+    return ranks
 
 
 def complete_world(ranks: list[Rank]) -> None:

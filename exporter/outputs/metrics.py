@@ -102,12 +102,13 @@ def samples(
         own = {**world, "rank": str(rank.rank)}
         points = [*_facts(rank, heartbeat), *_stall(rank, heartbeat), *_counters(rank, large)]
         if not large:
-            points += _shared(rank, [rank])
+            points += [*_shared(rank, [rank], heartbeat), *_idleness(rank)]
         elif (node := (*world.values(), rank.host)) not in described:
             described.add(node)
-            points += _shared(
-                rank, [r for r in ranks if (r.run, r.world) == (rank.run, rank.world)]
-            )
+            peers = [r for r in ranks if (r.run, r.world) == (rank.run, rank.world)]
+            points += [*_shared(rank, peers, heartbeat), *_idleness(rank)]
+        elif rank.phase or rank.state not in ("running", "waiting"):
+            points += _idleness(rank)
         for metric, labels, value in points:
             yield Sample(metric, _clean(own | labels), value)
         for metric, labels, histogram in _histograms(rank):
@@ -124,19 +125,23 @@ def samples(
 
 
 def _facts(rank: Rank, heartbeat: float) -> Iterator[_Point]:
-    yield HEARTBEAT, {"host": rank.host, **rank.scheduler}, heartbeat
     yield STATE, {"host": rank.host, "state": rank.state}, heartbeat
     yield STALLED, {}, rank.stalled
     yield QUIET, {}, rank.quiet
-    yield IDLE_LIMIT, {}, rank.idle_limit
     yield BUSY_LIMIT, {}, rank.busy_limit
-    yield CAN_STALL, {}, int(rank.can_stall)
     if rank.phase:
         yield PHASE, {"host": rank.host, "phase": rank.phase}, heartbeat
 
 
-def _shared(rank: Rank, speaks_for: Sequence[Rank]) -> Iterator[_Point]:
+def _idleness(rank: Rank) -> Iterator[_Point]:
+    """In a large world, only the ranks whose values the rules use export these."""
+    yield IDLE_LIMIT, {}, rank.idle_limit
+    yield CAN_STALL, {}, int(rank.can_stall)
+
+
+def _shared(rank: Rank, speaks_for: Sequence[Rank], heartbeat: float) -> Iterator[_Point]:
     """In a large world, a node's first rank exports these for all of them."""
+    yield HEARTBEAT, {"host": rank.host, **rank.scheduler}, heartbeat
     yield WORLD_SIZE, {}, rank.world_size
     yield COMPUTING, {}, int(any(each.computing for each in speaks_for))
     yield ENDING, {}, int(any(each.ending for each in speaks_for))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import yaml
 
 from exporter.diagnosis.model import Group, Operation, Rank
-from exporter.outputs.metrics import samples
+from exporter.outputs.metrics import MERGE_ABOVE, samples
 from tests.support.servers import ROOT, program
 
 FAULT = 240  # late enough for every watcher to have been heard at any interval
@@ -83,7 +83,7 @@ def _rank_at(now, rank, spells):
     return replace(rank, **current.facts)
 
 
-def input_series(run, nodes, route, interval):
+def input_series(run, nodes, route, interval, merge_above=MERGE_ABOVE):
     """What Prometheus would store. Only a scrape marks a series that has gone as stale; the
     Collector serves it on for five minutes, and a pushed one just gets no more samples."""
     size = len({number for node in nodes for number in node.ranks})
@@ -94,7 +94,7 @@ def input_series(run, nodes, route, interval):
             if not node.reports(now):
                 continue
             ranks = node.snapshot(now, run=run, world="1", world_size=size, host=f"node-{index}")
-            for metric, labels, value in samples(ranks, 1.7e9 + node.clock + now):
+            for metric, labels, value in samples(ranks, 1.7e9 + node.clock + now, merge_above):
                 if "_rank_" in metric.name or metric.name.endswith(("world_size", "position")):
                     series[metric.name, index, tuple(labels.items())][tick] = value
     for (name, index, labels), values in series.items():
