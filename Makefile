@@ -45,7 +45,9 @@ bench-faults: .venv/.dev
 	$(BIN)/python -m benchmarks.faults --hangs 0 --seed 2 --load
 
 bench-rules: .venv/.dev servers
-	$(BIN)/python -m benchmarks.rules_scale
+	$(BIN)/python -m benchmarks.rules_scale --prometheus 2
+	$(BIN)/python -m benchmarks.rules_scale --prometheus 3
+	$(BIN)/python -m benchmarks.rules_scale --prometheus 3 --ranks 16384 --groups 20
 	$(BIN)/python -m benchmarks.rules_delay
 
 $(BIN)/python:

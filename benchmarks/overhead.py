@@ -45,13 +45,20 @@ def one_watcher():
 
 
 def collective():
+    """Waking Gloo's thread on another core can take most of a call, and so hide our share."""
+    for cores in sorted({1, len(os.sched_getaffinity(0))}):
+        print(f"on {cores} of the cores:")
+        _collective(CORES=str(cores))
+
+
+def _collective(**cores):
     with one_watcher() as env:
-        rounds = measure("collective", **env)
+        rounds = measure("collective", **env, **cores)
     print(f"a bare all_reduce: {statistics.median(r['bare'] for r in rounds) * 1e6:.1f} µs")
     for name in ("ours", "otel"):
         low, median, high = statistics.quantiles([r[name] / r["bare"] for r in rounds])
         print(f"{name} ÷ bare: {median:.2f} (quartiles {low:.2f} to {high:.2f})")
-    sizes = [measure("bare_collective", TORCH_FR_BUFFER_SIZE=n) for n in ("2000", "0") * 3]
+    sizes = [measure("bare_collective", TORCH_FR_BUFFER_SIZE=n, **cores) for n in ("2000", "0") * 3]
     ratio = statistics.median(on / off for on, off in zip(sizes[::2], sizes[1::2], strict=True))
     print(f"flight recorder on ÷ off: {ratio:.2f}")
 

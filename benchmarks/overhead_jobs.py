@@ -167,10 +167,16 @@ def growth():
         timed(action, times)
         time.sleep(3)
         found[name] = [before, sizes()]
+    set_installed(False)  # torch itself keeps a little of every group
+    before = resident_mib()
+    timed(make_group, 1000)
+    found["groups without us"] = [[round(before, 2)], [round(resident_mib(), 2)]]
     return found
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    if cores := int(os.environ.get("CORES", 0)):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     if (result := globals()[sys.argv[1]]()) is not None:
         print(json.dumps(result), flush=True)
