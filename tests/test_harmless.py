@@ -165,6 +165,32 @@ def test_a_corrupt_board_harms_neither_its_rank_nor_the_watcher(tmp_path, area):
         assert not job.incidents()
 
 
+def test_a_board_that_is_half_written_when_it_is_handed_over_is_read_once_it_is_whole(tmp_path):
+    script = """
+        import os, exporter, gate
+        from exporter import board
+        from exporter.probes.link import Link
+        def hand_over(link, connection, original=Link._hand_over):
+            link._sheet.board.memory[board.FACTS.offset + 20] ^= 1
+            original(link, connection)
+            gate.wait("torn")
+            link._sheet.publish()
+        if os.environ["RANK"] == "1":
+            Link._hand_over = hand_over
+        exporter.install()
+        exporter.step(5)
+        gate.wait()
+    """
+    with Job(tmp_path, script, 2, "plain", PATIENT, wrapped=False) as job:
+        job.until(lambda: "cannot watch process" in job.output(), "the warning")
+        job.sees({0: 1}, "hang_exporter_failing", component="probes")
+        job.release("torn")
+        job.sees({0: 5, 1: 5}, "pytorch_step")
+        job.sees({0: 0, 1: 0}, "hang_exporter_failing", component="probes")
+        job.release()
+        assert job.wait() == 0
+
+
 def test_a_probe_that_raises_and_a_missing_private_api_cost_one_warning_each(tmp_path):
     script = """
         import exporter, gate, torch, torch.distributed as dist

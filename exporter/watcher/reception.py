@@ -3,7 +3,9 @@
 import contextlib
 import json
 import os
+import select
 import socket
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +14,10 @@ from exporter.board import peer_process
 from exporter.diagnosis.codec import encode
 from exporter.watcher import threads
 from exporter.watcher.core import Watcher
+from exporter.watcher.tracker import Tracker
 
 _REQUEST_DEADLINE = 10.0
+_UNREADABLE_AFTER, _RETRY_MILLISECONDS = 2.0, 100
 
 
 class Reception:
@@ -62,16 +66,13 @@ class Reception:
     def _keep_rank(
         self, connection: socket.socket, pid: int, descriptor: int, stderr: int | None = None
     ) -> None:
-        watcher, tracker = self._watcher, None
+        watcher = self._watcher
         try:
-            with watcher.lock:
-                tracker = watcher.roster.admit(pid, descriptor, stderr, watcher.clock.now)
-        except ValueError as error:
-            watcher.desk.faults["probes"] = f"cannot watch process {pid}: {error}"
-            if stderr is not None:
-                os.close(stderr)
+            tracker = self._admit(connection, pid, descriptor, stderr)
         finally:
             os.close(descriptor)
+        if tracker is None and stderr is not None:
+            os.close(stderr)
         watcher.wake.set()
         connection.settimeout(None)
         with contextlib.suppress(OSError):
@@ -79,6 +80,29 @@ class Reception:
         if tracker and not watcher.stopping:
             tracker.disconnected = True
             watcher.wake.set()
+
+    def _admit(
+        self, connection: socket.socket, pid: int, descriptor: int, stderr: int | None
+    ) -> Tracker | None:
+        """The rank may be writing its facts just now, so keep trying for as long as it lives."""
+        watcher, problem, has_ended = self._watcher, None, False
+        patience, hang_up = time.monotonic() + _UNREADABLE_AFTER, select.poll()
+        hang_up.register(connection, select.POLLIN)
+        try:
+            while True:
+                try:
+                    with watcher.lock:
+                        return watcher.roster.admit(pid, descriptor, stderr, watcher.clock.now)
+                except ValueError as error:
+                    if has_ended:
+                        return None
+                    if time.monotonic() > patience:
+                        problem = f"cannot watch process {pid}: {error}"
+                        watcher.desk.faults["probes"] = problem
+                has_ended = bool(hang_up.poll(_RETRY_MILLISECONDS))
+        finally:
+            if problem and watcher.desk.faults.get("probes") == problem:
+                watcher.desk.faults.pop("probes", None)
 
     def _answer(self, request: bytes, pid: int) -> Any:
         watcher = self._watcher
