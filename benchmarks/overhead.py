@@ -5,6 +5,7 @@ HANG_EXPORTER_TEST_PYTHON chooses the interpreter, and so the torch, of the meas
 
 import contextlib
 import json
+import math
 import os
 import socket
 import statistics
@@ -64,14 +65,20 @@ def _collective(**cores):
 
 
 def steps():
-    world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     count = os.environ.get("PAIRS", "400")
-    with one_watcher() as env, start("ddp_steps", count, RANK="1", **world, **env):
-        pairs = measure("ddp_steps", count, RANK="0", **world, **env)
-    extra = [100 * (ours / bare - 1) for bare, ours in pairs]
-    margin = 1.96 * statistics.stdev(extra) / len(extra) ** 0.5
-    step = statistics.median(bare for bare, _ in pairs) * 1000
-    print(f"steps of {step:.0f} ms: {statistics.mean(extra):+.2f}% ± {margin:.2f} (95%)")
+    for bound_by in ("device", "cpu"):
+        world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        job = ("ddp_steps", count, bound_by)
+        with one_watcher() as env, start(*job, RANK="1", **world, **env):
+            pairs = measure(*job, RANK="0", **world, **env)
+        # Logarithms, because noise alone lifts the mean of plain ratios above 1.
+        extra = [100 * math.log(ours / bare) for bare, ours in pairs]
+        margin = 1.96 * statistics.stdev(extra) / len(extra) ** 0.5
+        step = statistics.median(bare for bare, _ in pairs) * 1000
+        print(
+            f"{bound_by}-bound steps of {step:.0f} ms: {statistics.mean(extra):+.2f}%"
+            f" ± {margin:.2f} (95%), median {statistics.median(extra):+.2f}%"
+        )
 
 
 def install():

@@ -86,6 +86,8 @@ def bare_collective():
 
 
 def ddp_steps():
+    """With "device", the host mostly waits, as it does for a GPU; with "cpu" it computes."""
+    waits = sys.argv[3] == "device"
     dist.init_process_group("gloo")
     layers = [torch.nn.Linear(512, 512) for _ in range(4)]
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
@@ -95,8 +97,10 @@ def ddp_steps():
         optimizer.zero_grad()
         model(batch).square().mean().backward()
         optimizer.step()
+        if waits:
+            time.sleep(0.09)
 
-    for _ in range(4):  # until a step takes about 100 ms
+    for _ in range(0 if waits else 4):  # until a step takes about 100 ms
         rows = torch.tensor(len(batch) * 0.1 / timed(step, 5))
         dist.broadcast(rows, 0)
         batch = torch.randn(int(rows), 512)
@@ -106,8 +110,8 @@ def ddp_steps():
         for installed in (pair % 2 == 0, pair % 2 == 1):
             set_installed(installed)
             dist.barrier()
-            step()
-            seconds[installed] = timed(step, 2)
+            timed(step, 2)
+            seconds[installed] = timed(step, 3)
         pairs.append([seconds[False], seconds[True]])
     return pairs if dist.get_rank() == 0 else None
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +13,11 @@ from exporter.diagnosis.codec import decode, encode
 from exporter.diagnosis.model import Frame, Group, Incident, Operation, Rank
 from exporter.diagnosis.stacks import idle_by_design, library_frame, merge_stacks, site_frame
 from exporter.outputs import files, text
+from exporter.probes import completion
+from exporter.probes.completion import Completions
+from exporter.probes.recorder import Group as PlaceOnBoard
+from exporter.probes.recorder import Recorder
+from exporter.probes.sheet import Sheet
 from exporter.ranges import format_ranks, parse_ranks
 from exporter.settings import Settings
 from exporter.watcher.activity import Usage, judge
@@ -183,3 +189,19 @@ def test_torchs_busy_time_grows_during_a_call_and_is_not_counted_twice():
 @pytest.mark.parametrize(("runnable", "working"), [(0.95, True), (0.2, False)])
 def test_a_rank_that_is_starved_of_cpu_is_working_but_a_delayed_poll_loop_is_not(runnable, working):
     assert judge([Usage(n, 0.02 * n, 0, 0, runnable * n) for n in range(6)]).computing == working
+
+
+def test_a_polled_collective_ends_halfway_between_the_last_two_polls(monkeypatch):
+    sheet, work = Sheet(), Mock(**{"is_completed.return_value": False})
+    recorder, group = Recorder(sheet), PlaceOnBoard(1, 0, "default_pg", range(2))
+    completions = Completions(recorder, wake=lambda: None)
+    call = recorder.issue(group, board.ALL_REDUCE, None, 4, -1, False)
+    completions.on_host(call, work)
+    monkeypatch.setattr(completion, "time", Mock(monotonic=lambda: call[3] + age))
+    age = 1.0
+    assert completions.poll() == pytest.approx(0.2)
+    age, work.is_completed.return_value = 1.2, True
+    completions.poll()
+    sums = group.histograms[board.ALL_REDUCE] + board.SUMS
+    assert sum(sheet.reals[sums : sums + len(board.BUCKETS) + 1]) == pytest.approx(1.1)
+    sheet.abandon()

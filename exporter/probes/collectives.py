@@ -132,7 +132,11 @@ class Tap:
 
 
 def shortcut(
-    original: Callable[..., Any], plain_tensor: Any, taps: dict[Any, Tap], completions: Completions
+    original: Callable[..., Any],
+    plain_tensor: Any,
+    is_async: Callable[[Any], bool],
+    taps: dict[Any, Tap],
+    completions: Completions,
 ) -> Callable[..., Any]:
     """Record a blocking all-reduce on the host from its Python arguments.
 
@@ -149,7 +153,7 @@ def shortcut(
             if tap and tap.queue is None and len(args) == 2 and thread not in tap.open:
                 tensors, options = args
                 tensor: Any = tensors[0] if type(tensors) is list and len(tensors) == 1 else None
-                if type(tensor) is plain_tensor and tensor.is_cpu and not options.asyncOp:
+                if type(tensor) is plain_tensor and tensor.is_cpu and not is_async(options):
                     call = issue(tap.group, all_reduce, tensor.dtype, tensor.numel(), -1, True)
         except Exception as error:  # another form of the call, which the hooks will see
             if is_the_jobs_own(error):

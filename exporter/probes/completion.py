@@ -19,9 +19,9 @@ from exporter.probes.frames import is_the_jobs_own
 from exporter.probes.recorder import Call, Group, Recorder
 from exporter.probes.sheet import describe
 
-_FASTEST_POLL, _DEVICE_POLL = 0.002, 0.1
+_FASTEST_POLL, _DEVICE_POLL = 0.004, 0.1
 _LONGEST_RETURN = 2.0
-_POLL_SHARE = 0.1  # of the operation's age, which bounds the error of its latency
+_POLL_SHARE = 0.2  # of the operation's age; its end is put halfway between two polls
 
 
 @dataclass(slots=True)
@@ -52,6 +52,7 @@ class Completions:
         self._unheard: list[Call] = []
         self.queues: dict[Group, DeviceQueue] = {}
         self._polling = threading.Lock()
+        self._polled_at = 0.0
         self._closed = False
 
     def on_host(self, call: Call, work: Any) -> None:
@@ -148,6 +149,8 @@ class Completions:
 
     def _poll_hosts(self) -> float:
         youngest = None
+        earlier, now = self._polled_at, time.monotonic()
+        self._polled_at = now
         pending = list(self.works.items())
         while pending:
             work, call = pending.pop()
@@ -160,7 +163,8 @@ class Completions:
             elif not (result.done() if result else work.is_completed()):
                 youngest = max(youngest or 0.0, call[3])
             elif self._take(work):
-                self._end([call], torch_api.failure(result or work))
+                ended_at = (max(earlier, call[3]) + max(now, call[3])) / 2
+                self._end([call], torch_api.failure(result or work), ended_at)
         if self._results:
             waiting = set(self.works.values())
             for call in [call for call in list(self._results) if call not in waiting]:
@@ -234,12 +238,12 @@ class Completions:
             for call in head.calls:
                 self._cells[call[0]] = state
 
-    def _end(self, calls: list[Call], failure: str) -> None:
+    def _end(self, calls: list[Call], failure: str, ended_at: float = 0.0) -> None:
         for call in calls:
             if failure:
                 self.recorder.fail(call, failure)
             else:
-                self.recorder.complete(call)
+                self.recorder.complete(call, ended_at)
 
     def _give_up(self, calls: list[Call]) -> None:
         self.recorder.sheet.fault(

@@ -85,9 +85,9 @@ class Recorder:
         )  # fmt: skip
         return at, group, op, now
 
-    def complete(self, call: Call) -> None:
+    def complete(self, call: Call, ended_at: float = 0.0) -> None:
         at, group, op, issued_at = call
-        seconds = monotonic() - issued_at
+        seconds = (ended_at or monotonic()) - issued_at
         cells = self.cells
         cells[at] = DONE
         cells[PROGRESS] += 1

@@ -12,7 +12,7 @@ from exporter.probes.sheet import Sheet
 
 TICK = 0.25
 STACKS_COUNTER = "hang_exporter.dump.in_process"
-_FIRST_POLL = 0.002
+_FIRST_POLL = 0.004
 
 
 class Service:
@@ -49,7 +49,7 @@ class Service:
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + TICK
                 self._beat()
-            if delay <= 5 * _FIRST_POLL:
+            if delay <= 2.5 * _FIRST_POLL:
                 self._dozing = False
             if self._alarm.acquire(timeout=max(min(delay, next_tick - now), _FIRST_POLL)):
                 time.sleep(_FIRST_POLL)  # a call has only just been issued

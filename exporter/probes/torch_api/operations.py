@@ -1,14 +1,17 @@
 """Collectives: the hooks and operators that they pass, and what says that they have ended."""
 
 import contextlib
+import inspect
 import json
+import sys
 from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cache
+from operator import attrgetter
 from threading import get_ident
 from typing import Any, NamedTuple, Protocol
 
 from exporter import board
-from exporter.probes.torch_api.patches import Function, Patches, native, torch
+from exporter.probes.torch_api.patches import Function, Patches, c10d, native, torch
 
 _HOOK_ID = 0x68616E67
 # The first that fits names the op, in a hook's, an operator's or the recorder's spelling.
@@ -146,10 +149,19 @@ def watch_waits(patches: Patches, wrap: Callable[[Function], Function]) -> None:
     patches.wrap(native().Work, "wait", wrap)
 
 
-def watch_all_reduce(patches: Patches, wrap: Callable[[Function, type], Function]) -> None:
-    if hasattr(native().AllreduceOptions, "asyncOp"):
-        plain_tensor = torch().Tensor
-        patches.wrap(native().ProcessGroup, "allreduce", lambda old: wrap(old, plain_tensor))
+def watch_all_reduce(
+    patches: Patches, wrap: Callable[[Function, type, Function], Function]
+) -> None:
+    """`wrap` also gets a function that tells, from a call's options, whether it may not block."""
+    public = getattr(inspect.unwrap(c10d().all_reduce), "__code__", None)
+
+    def caller_is_async(_: Any) -> Any:
+        caller = sys._getframe(2)
+        return caller.f_code is not public or caller.f_locals["async_op"]
+
+    says_so = hasattr(native().AllreduceOptions, "asyncOp")
+    plain_tensor, is_async = torch().Tensor, attrgetter("asyncOp") if says_so else caller_is_async
+    patches.wrap(native().ProcessGroup, "allreduce", lambda old: wrap(old, plain_tensor, is_async))
 
 
 def watch_coalescing(
