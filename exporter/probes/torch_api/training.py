@@ -11,6 +11,8 @@ Signal = Callable[[], None]
 
 
 class _Mailbox:
+    # Dynamo may keep what it finds in a `__dict__`, and a tripwire that is kept never fires.
+    __slots__ = ("armed", "optimizer")
     armed: bool
     optimizer: Any
 
