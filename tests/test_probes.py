@@ -332,9 +332,11 @@ def test_groups_that_are_destroyed_leave_no_series(tmp_path):
             if dist.is_initialized():
                 dist.destroy_process_group()
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        # Bare torch 2.6 can deadlock if a group is freed while its thread frees a tensor.
+        kept = torch.ones(1)
         for _ in range(600):
             group = dist.new_group()
-            dist.all_reduce(torch.ones(1), group=group)
+            dist.all_reduce(kept, group=group)
             dist.destroy_process_group(group)
         dist.all_reduce(torch.ones(1), group=dist.new_group())
         gate.wait()
