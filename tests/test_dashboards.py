@@ -160,7 +160,8 @@ def test_a_large_hung_job_reads_right_and_draws_few_lines(tmp_path):
         server.hung_at = time.time()
         wait_for(lambda: lasting_pages(source) == 2, "the pages")
 
-        fleet = View(source, "fleet")
+        moment = source.next_good_scrape()
+        fleet = View(source, "fleet", at=moment)
         counts = [fleet.number(title) for title in ("Hung jobs", "Ranks held", "Jobs watched")]
         assert counts == [2, SIZE + 3, 3]
         cut, row = sorted(fleet.table("Hung now"), key=lambda each: each["Ranks"])
@@ -197,7 +198,7 @@ def test_a_large_hung_job_reads_right_and_draws_few_lines(tmp_path):
         assert rank.lines("State").keys() == {"idle"}
         assert rank.lines("Host").keys() == {"node-25"}
         assert rank.table("Waiting in") == []
-        waiting = View(source, "rank", run=BIG, rank="0")
+        waiting = View(source, "rank", at=moment, run=BIG, rank="0")
         assert waiting.number("Step") == step
         assert waiting.table("Waiting in")[0]["seq"] == str(step + 1)
 
@@ -210,7 +211,7 @@ def test_a_large_hung_job_reads_right_and_draws_few_lines(tmp_path):
         assert blameless.lines("Verdict").keys() == {"Hung: transport"}
         assert blameless.table("Culprits") == []
 
-        healthy = View(source, "job", run=FINE)
+        healthy = View(source, "job", at=moment, run=FINE)
         assert healthy.lines("Verdict").keys() == {"Not hung"}
         assert healthy.table("Culprits") == []
         assert healthy.lines("Time in wait counters")["checkpoint"][-1] == pytest.approx(1, abs=0.5)

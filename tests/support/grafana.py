@@ -30,10 +30,10 @@ def links(panel):
 
 
 class View:
-    """A dashboard open on the last `span` seconds, with some of its variables chosen."""
+    """A dashboard open on the `span` seconds up to `at`, or now, with some variables chosen."""
 
-    def __init__(self, prometheus, name, span=300, **chosen):
-        self.prometheus, self.board, self.span = prometheus, load(name), span
+    def __init__(self, prometheus, name, span=300, at=None, **chosen):
+        self.prometheus, self.board, self.span, self.at = prometheus, load(name), span, at
         self.panels = {panel["title"]: panel for panel in panels(self.board)}
         self.options = {}
         self.values = {"__range": f"{span}s", "__rate_interval": "8s"}
@@ -62,7 +62,7 @@ class View:
         if match := re.fullmatch(r"label_values\((.+), (\w+)\)", query):
             found = self.prometheus.api("series", {"match[]": match[1]})
             return sorted({labels[match[2]] for labels in found if match[2] in labels})
-        found = self.prometheus.query(re.fullmatch(r"query_result\((.+)\)", query)[1])
+        found = self.prometheus.query(re.fullmatch(r"query_result\((.+)\)", query)[1], self.at)
         texts = (", ".join(f'{k}="{v}"' for k, v in labels.items()) for labels, _ in found)
         return [re.search(variable["regex"].strip("/"), text)[1] for text in texts]
 
@@ -71,9 +71,11 @@ class View:
 
     def series(self, target):
         """A list of (labels, values), with only the values that can be drawn."""
-        form, now = {"query": self.fill(target["expr"])}, time.time()
+        form, now = {"query": self.fill(target["expr"])}, self.at or time.time()
         if target["range"]:
             form |= {"start": now - self.span, "end": now, "step": 1}
+        elif self.at:
+            form["time"] = now
         result = self.prometheus.api("query_range" if target["range"] else "query", form)["result"]
         return [
             (each["metric"], values)
@@ -128,7 +130,7 @@ class View:
         path, parameters = self.url(links(self.panels[title])[column][0], row)
         (name,) = [p.stem for p in FOLDER.glob("*.json") if path == f"/d/{load(p.stem)['uid']}"]
         chosen = {key[4:]: value for key, value in parameters.items() if key.startswith("var-")}
-        return View(self.prometheus, name, self.span, **chosen)
+        return View(self.prometheus, name, self.span, self.at, **chosen)
 
     def without_data(self):
         """Queries that give nothing, and legends and columns whose label is missing."""

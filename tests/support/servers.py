@@ -145,10 +145,15 @@ class Prometheus(Server):
     def api(self, path, form=None):
         return json.loads(fetch(f"{self.url}/api/v1/{path}", form))["data"]
 
-    def query(self, expression):
+    def query(self, expression, at=None):
         """A list of (labels, value)."""
-        result = self.api("query", {"query": expression})["result"]
+        result = self.api("query", {"query": expression} | ({"time": at} if at else {}))["result"]
         return [(each["metric"], float(each["value"][1])) for each in result]
+
+    def next_good_scrape(self):
+        """Its time. On a busy machine a scrape can time out, which hides all of its series."""
+        good = f"min(timestamp(up)) > {time.time()} and min(up) == 1"
+        return wait_for(lambda: self.query(good), "a scrape that succeeds")[0][1]
 
     def alerts(self, name=None):
         """The alerts that fire now, each with `labels` and `annotations`."""
