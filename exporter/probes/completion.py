@@ -19,7 +19,7 @@ from exporter.probes.frames import is_the_jobs_own
 from exporter.probes.recorder import Call, Group, Recorder
 from exporter.probes.sheet import describe
 
-_FASTEST_POLL, _DEVICE_POLL = 0.004, 0.1
+FASTEST_POLL, _DEVICE_POLL = 0.004, 0.1
 _LONGEST_RETURN = 2.0
 _POLL_SHARE = 0.2  # of the operation's age; its end is put halfway between two polls
 
@@ -107,7 +107,7 @@ class Completions:
     def poll(self, *, status: bool = True) -> float:
         """Record what has ended, and return the seconds until it is worth looking again."""
         if not self._polling.acquire(blocking=False):
-            return _FASTEST_POLL
+            return FASTEST_POLL
         try:
             if self._closed:
                 return float("inf")
@@ -175,7 +175,7 @@ class Completions:
                 self.recorder.complete(call)
         if youngest is None:
             return float("inf")
-        return max(_FASTEST_POLL, _POLL_SHARE * (time.monotonic() - youngest))
+        return max(FASTEST_POLL, _POLL_SHARE * (time.monotonic() - youngest))
 
     def _has_returned(self, call: Call) -> bool:
         """Between torch's hook and its return, the job has no reference to the Work yet."""

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 from exporter import board
 from exporter.probes import frames
+from exporter.probes.completion import FASTEST_POLL
 from exporter.probes.sheet import Sheet
 
 TICK = 0.25
 STACKS_COUNTER = "hang_exporter.dump.in_process"
-_FIRST_POLL = 0.004
 
 
 class Service:
@@ -49,10 +49,10 @@ class Service:
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + TICK
                 self._beat()
-            if delay <= 2.5 * _FIRST_POLL:
+            if delay <= 2.5 * FASTEST_POLL:
                 self._dozing = False
-            if self._alarm.acquire(timeout=max(min(delay, next_tick - now), _FIRST_POLL)):
-                time.sleep(_FIRST_POLL)  # a call has only just been issued
+            if self._alarm.acquire(timeout=max(min(delay, next_tick - now), FASTEST_POLL)):
+                time.sleep(FASTEST_POLL)  # a call has only just been issued
 
     def _beat(self) -> None:
         sheet, cells = self._sheet, self._sheet.cells
