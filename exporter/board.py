@@ -70,6 +70,11 @@ class Record(NamedTuple):
     thread: int
     issued_at: float
 
+    @property
+    def is_unread_bucket(self) -> bool:
+        """An all-reduce of DDP's that has been neither described nor polled yet."""
+        return self.state == IN_FLIGHT and self.op == ALL_REDUCE and not self.dtype
+
 
 RECORD = struct.Struct("10qQd")
 RECORD_CELLS = RECORD.size // 8

@@ -363,3 +363,31 @@ def test_a_recv_stays_pending_though_it_is_polled_before_the_job_has_its_work(tm
     with Job(tmp_path, script, 2, "plain", PATIENT) as job:
         job.at_gate()
         job.until(lambda: job.samples("pytorch_rank_pending", rank=0, op="recv"), "the recv", 30)
+
+
+def test_ddps_buckets_are_counted_timed_and_have_their_size_while_they_wait(tmp_path):
+    script = """
+        import gate, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(300):
+            loss = model(torch.ones(2, 4)).sum()
+            if step == 299 and dist.get_rank() == 1:
+                gate.wait("late")
+            loss.backward()
+            optimizer.step()
+        gate.wait()
+    """
+    with Job(tmp_path, script, 2, "plain", PATIENT) as job:
+        job.at_gate(1, "late")
+        bucket = {"rank": 0, "signature": "all_reduce(float32[20])"}
+        job.until(lambda: job.samples("pytorch_rank_pending", **bucket), "the bucket", 30)
+        job.until(lambda: job.by_rank("pytorch_rank_quiet_seconds")[0] > 2, "a long wait")
+        quick = job.by_rank(BUCKET, op="all_reduce", le=1.0)
+        job.release("late")
+        job.at_gate(2)
+        job.sees({0: 300, 1: 300}, CALLS, op="all_reduce")
+        assert job.by_rank(ISSUED) == job.by_rank(COMPLETED)
+        assert job.by_rank(BUCKET, op="all_reduce", le=1.0)[0] == quick[0] > 0
+        job.ends_silently()

@@ -194,7 +194,7 @@ def test_a_rank_that_is_starved_of_cpu_is_working_but_a_delayed_poll_loop_is_not
 def test_a_polled_collective_ends_halfway_between_the_last_two_polls(monkeypatch):
     sheet, work = Sheet(), Mock(**{"is_completed.return_value": False})
     recorder, group = Recorder(sheet), PlaceOnBoard(1, 0, "default_pg", range(2))
-    completions = Completions(recorder, wake=lambda: None)
+    completions = Completions(recorder, poll_within=Mock())
     call = recorder.issue(group, board.ALL_REDUCE, None, 4, -1, False)
     completions.on_host(call, work)
     monkeypatch.setattr(completion, "time", Mock(monotonic=lambda: call[3] + age))

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from exporter.diagnosis.model import CANNOT_ACT, GONE, Cause, Operation, Rank
-from exporter.diagnosis.waits import Wait, deadlocked, find, roots, wait_graph
+from exporter.diagnosis.waits import Wait, by_signature, deadlocked, find, roots, wait_graph
 
 # Even proof must last this long: the ranks are not read at one instant.
 PROOF_SECONDS = 2.5
@@ -121,15 +121,15 @@ class _World:
         return Finding("stalled", alive, self._until_limit(alive, alive), True)
 
     def _sides(self, wait: Wait) -> dict[str, list[int]]:
-        sides = defaultdict(list)
+        calls = []
         for number in wait.members:
             rank = self.ranks.get(number)
             group = rank.groups.get(wait.operation.group) if rank else None
             if rank and group and group.position >= wait.operation.seq:
                 own = find(rank.pending, wait.operation) or find(rank.recent, wait.operation)
                 if own:
-                    sides[own.signature].append(number)
-        return sides
+                    calls.append((number, own))
+        return {name: [rank for rank, _ in same] for name, same in by_signature(calls).items()}
 
     def _minority(self, on_cycle: set[int]) -> tuple[int, ...]:
         sets = defaultdict(list)

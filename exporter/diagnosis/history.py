@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from exporter.diagnosis.model import Operation, Rank
 from exporter.diagnosis.stacks import site_frame
+from exporter.diagnosis.waits import by_signature
 
 
 @dataclass(frozen=True)
@@ -45,9 +46,14 @@ def _order(calls: list[tuple[int, Operation]]) -> tuple[float, int]:
 
 
 def _sides(calls: list[tuple[int, Operation]], *, by_site: bool) -> tuple[Side, ...]:
+    sharing = _by_site(calls) if by_site else by_signature(calls).values()
+    sides = [Side(tuple(sorted(r for r, _ in same)), same[0][1]) for same in sharing]
+    return tuple(sorted(sides, key=lambda side: (len(side.ranks), side.ranks)))
+
+
+def _by_site(calls: list[tuple[int, Operation]]) -> Iterable[list[tuple[int, Operation]]]:
     sharing = defaultdict(list)
     for rank, operation in calls:
-        if key := site_frame(operation.stack) if by_site else operation.signature:
-            sharing[key].append((rank, operation))
-    sides = [Side(tuple(sorted(r for r, _ in same)), same[0][1]) for same in sharing.values()]
-    return tuple(sorted(sides, key=lambda side: (len(side.ranks), side.ranks)))
+        if site := site_frame(operation.stack):
+            sharing[site].append((rank, operation))
+    return sharing.values()

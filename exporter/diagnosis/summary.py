@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from exporter.diagnosis.diagnose import Finding
 from exporter.diagnosis.model import Operation, Rank, Stack
 from exporter.diagnosis.stacks import library_frame, site_frame, stuck_worker, telling_stack
-from exporter.diagnosis.waits import find
+from exporter.diagnosis.waits import by_signature, find
 from exporter.ranges import format_ranks
 
 _MOST_CLAUSES = 3
@@ -123,16 +123,18 @@ def _waiting(ranks: Sequence[Rank]) -> list[str]:
 
 
 def _mismatch(position: Operation, ranks: Sequence[Rank]) -> str:
-    sides: dict[str, list[tuple[Rank, Operation]]] = defaultdict(list)
-    for rank in ranks:
-        if own := find(rank.pending, position) or find(rank.recent, position):
-            sides[own.signature].append((rank, own))
+    by_number = {rank.rank: rank for rank in ranks}
+    sides = by_signature(
+        (rank.rank, own)
+        for rank in ranks
+        if (own := find(rank.pending, position) or find(rank.recent, position))
+    )
     clauses: list[str] = []
     for signature, same in sorted(sides.items(), key=lambda item: len(item[1])):
-        rank, own = same[0]
-        hosts = "" if clauses else _hosts(rank for rank, _ in same)
+        rank, own = by_number[same[0][0]], same[0][1]
+        hosts = "" if clauses else _hosts(by_number[number] for number, _ in same)
         place = _place(rank, telling_stack(rank, own), deep=not clauses)
         handling = f" while handling {own.exception[:120]}" if own.exception else ""
-        who = name_ranks(rank.rank for rank, _ in same)
+        who = name_ranks(number for number, _ in same)
         clauses.append(f"{who}{hosts} issued {signature}{place}{handling}")
     return f"ranks differ at collective #{position.seq} of {position.group}: {_join(clauses)}"

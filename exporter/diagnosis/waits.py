@@ -27,6 +27,17 @@ def find(operations: Iterable[Operation], like: Operation) -> Operation | None:
     return next((op for op in operations if op.seq == like.seq and op.group == like.group), None)
 
 
+def by_signature(calls: Iterable[tuple[int, Operation]]) -> dict[str, list[tuple[int, Operation]]]:
+    """The ranks' calls at one position. An all-reduce of unknown size joins the commonest."""
+    sides = defaultdict(list)
+    for rank, operation in calls:
+        sides[operation.signature].append((rank, operation))
+    sized = [same for signature, same in sides.items() if signature.startswith("all_reduce(")]
+    if sized and "all_reduce" in sides:
+        max(sized, key=len).extend(sides.pop("all_reduce"))
+    return sides
+
+
 def has_arrived(rank: Rank, operation: Operation) -> bool:
     group = rank.groups.get(operation.group)
     if operation.seq < 0 or group is None or group.position < operation.seq:

@@ -7,14 +7,12 @@ from typing import Any
 
 from exporter import board
 from exporter.probes import torch_api
+from exporter.probes.buckets import READ_WITHIN
 from exporter.probes.completion import Completions, DeviceQueue
 from exporter.probes.frames import is_the_jobs_own
-from exporter.probes.recorder import Call, Group, Recorder
+from exporter.probes.recorder import Call, Group, Recorder, shape
 from exporter.probes.sheet import describe
 
-# Which tensors have a total size that all members must agree on.
-_SIZED_BY_OUTPUT = (board.ALL_GATHER, board.SCATTER, board.RECV)
-_UNSIZED = (board.ALL_TO_ALL,)
 RECORDED: dict[int, Any] = {}  # threads that are inside a call which needs no hook to record it
 
 
@@ -31,8 +29,9 @@ class Tap:
         if device_backend is not None:
             self.queue = DeviceQueue(device_backend, torch_api.status_key(device_backend))
             completions.queues[group] = self.queue
-        # By thread: the call between its two hooks, whether it is on the host, and if it blocks.
-        self.open: dict[int, tuple[Call, bool, bool]] = {}
+        # By thread: the call between its two hooks, whether it is on the host, whether it blocks,
+        # and for one of DDP's buckets the first hook's arguments.
+        self.open: dict[int, tuple[Call, bool, bool, Any]] = {}
 
     def begin(
         self, op: int, tensors: Sequence[Any], root: int, is_async: bool, on_cpu: bool
@@ -41,14 +40,8 @@ class Tap:
         thread = get_ident()
         if thread in self.open:
             self._recorder.retract(self.open.pop(thread)[0])
-        dtype, size = None, -1
-        if tensors:
-            first = tensors[0]
-            if first.is_meta:  # a compiler is tracing, and nothing is sent
-                return
-            dtype = first.dtype
-            if op not in _UNSIZED:
-                size = first.numel() if len(tensors) == 1 else sum(t.numel() for t in tensors)
+        if (found := shape(op, tensors)) is None:
+            return
         on_host = True
         if self.queue is not None:
             on_cpu = tensors[0].is_cpu if tensors else on_cpu
@@ -56,14 +49,14 @@ class Tap:
             if not on_cpu and torch_api.is_capturing():  # it runs at replay, where no hook fires
                 return
         blocking = on_host and not is_async
-        call = self._recorder.issue(self.group, op, dtype, size, root, blocking)
-        self.open[thread] = (call, on_host, blocking)
+        call = self._recorder.issue(self.group, op, found[0], found[1], root, blocking)
+        self.open[thread] = (call, on_host, blocking, None)
 
     def end(self, work: Any) -> None:
         opened = self.open.pop(get_ident(), None)
         if opened is None:
             return
-        call, on_host, blocking = opened
+        call, on_host, blocking, _ = opened
         if not on_host and self.queue is not None:
             self._completions.on_device(self.queue, [call], work)
         elif work is None:
@@ -87,6 +80,8 @@ class Tap:
             if left and self.open.get(thread) is opened:
                 del self.open[thread]
                 self._recorder.retract(opened[0])
+            elif opened[3] is not None:
+                self._completions.buckets.describe_early(opened[0], opened[3])
 
     def attach(self) -> None:
         if torch_api.has_hooks():
@@ -105,26 +100,42 @@ class Tap:
 
     def _hooks(self) -> tuple[Callable[[Any], None], Callable[[Any], None]]:
         begin, end, fault = self.begin, self.end, self._recorder.sheet.fault
-        op_of = torch_api.hook_op_reader()
+        op_of, tensors_of = torch_api.hook_op_reader(), torch_api.hook_tensors
+        group, opened, issue = self.group, self.open, self._recorder.issue
+        add_bucket, poll_within = self._completions.buckets.add, self._completions.poll_within
+        backward = torch_api.backward_code() if self.queue is None else None
 
         def before(args: Any) -> None:
-            if get_ident() in RECORDED:
+            if (thread := get_ident()) in RECORDED:
                 return
             try:
+                caller = sys._getframe().f_back
+                by_autograd = caller is not None and caller.f_code is backward
+                if by_autograd and group.only_reduces and thread not in opened:
+                    call = issue(group, board.ALL_REDUCE, None, -1, -1, False)
+                    opened[thread] = (call, True, False, args)
+                    return
                 op = op_of(args)
+                if by_autograd and group.only_reduces is not False:
+                    group.only_reduces = op == board.ALL_REDUCE
                 if op is None:
                     return
-                tensors = args.output_tensors if op in _SIZED_BY_OUTPUT else args.input_tensors
+                tensors = tensors_of(op, args)
                 on_cpu = bool(tensors) or torch_api.barrier_is_on_cpu(args)
                 begin(op, tensors, args.root, args.async_op or op <= board.RECV, on_cpu)
             except Exception as error:
                 fault("collectives", error)
 
         def after(args: Any) -> None:
-            if get_ident() in RECORDED:
+            if (thread := get_ident()) in RECORDED:
                 return
             try:
-                end(args.work)
+                if (first_half := opened.get(thread)) and first_half[3] is not None:
+                    del opened[thread]
+                    add_bucket(first_half[0], first_half[3], args)
+                    poll_within(READ_WITHIN)
+                else:
+                    end(args.work)
             except Exception as error:
                 fault("collectives", error)
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from exporter import board
 from exporter.probes import torch_api
+from exporter.probes.buckets import Buckets
 from exporter.probes.frames import is_the_jobs_own
 from exporter.probes.recorder import Call, Group, Recorder
 from exporter.probes.sheet import describe
@@ -45,8 +46,9 @@ class DeviceQueue:
 
 
 class Completions:
-    def __init__(self, recorder: Recorder, wake: Callable[[], None]) -> None:
-        self.recorder, self._cells, self._wake = recorder, recorder.cells, wake
+    def __init__(self, recorder: Recorder, poll_within: Callable[[float], None]) -> None:
+        self.recorder, self._cells, self.poll_within = recorder, recorder.cells, poll_within
+        self.buckets = Buckets(recorder)
         self.works: dict[Any, Call] = {}  # of host backends, until they end or are awaited
         self._results: dict[Call, Any] = {}  # better evidence than the Work, where there is some
         self._unheard: list[Call] = []
@@ -57,13 +59,8 @@ class Completions:
 
     def on_host(self, call: Call, work: Any) -> None:
         """An asynchronous call to a backend, such as Gloo, whose Work ends when the call does."""
-        op = call[2]
-        if op == board.REDUCE_SCATTER and (result := torch_api.result_future(work)):
-            self._results[call] = result
-        untold = op <= board.RECV or (op == board.REDUCE_SCATTER and call not in self._results)
-        self._cells[call[0]] = board.UNTOLD if untold else board.IN_FLIGHT
-        self.works[work] = call
-        self._wake()
+        self._follow(call, work)
+        self.poll_within(FASTEST_POLL)
 
     def on_device(self, queue: DeviceQueue, calls: list[Call], work: Any) -> None:
         """A call to a backend, such as NCCL, that returns once the work is queued."""
@@ -116,6 +113,8 @@ class Completions:
             self._polling.release()
 
     def on_step(self) -> None:
+        if self.buckets.unread:
+            self.buckets.on_step()
         if self.works or self.queues:
             self.poll(status=False)
         while self._unheard:
@@ -147,8 +146,27 @@ class Completions:
             else:
                 self.recorder.fail(call, describe(error), in_call=True)
 
+    def _follow(self, call: Call, work: Any) -> None:
+        op = call[2]
+        if op == board.REDUCE_SCATTER and (result := torch_api.result_future(work)):
+            self._results[call] = result
+        untold = op <= board.RECV or (op == board.REDUCE_SCATTER and call not in self._results)
+        self._cells[call[0]] = board.UNTOLD if untold else board.IN_FLIGHT
+        self.works[work] = call
+
+    def _follow_buckets(self) -> dict[Call, float]:
+        """For each, a time after which it cannot have ended."""
+        latest_ends = {}
+        for call, work, latest_end in self.buckets.read():
+            if work is None:
+                self.recorder.complete(call, call[3])
+            else:
+                self._follow(call, work)
+                latest_ends[call] = latest_end
+        return latest_ends
+
     def _poll_hosts(self) -> float:
-        youngest = None
+        youngest, latest_ends = None, self._follow_buckets()
         earlier, now = self._polled_at, time.monotonic()
         self._polled_at = now
         pending = list(self.works.items())
@@ -163,7 +181,8 @@ class Completions:
             elif not (result.done() if result else work.is_completed()):
                 youngest = max(youngest or 0.0, call[3])
             elif self._take(work):
-                ended_at = (max(earlier, call[3]) + max(now, call[3])) / 2
+                latest = min(now, latest_ends.get(call, now))
+                ended_at = (max(earlier, call[3]) + max(latest, call[3])) / 2
                 self._end([call], torch_api.failure(result or work), ended_at)
         if self._results:
             waiting = set(self.works.values())

@@ -106,7 +106,8 @@ class Groups:
 
     def sweep(self) -> None:
         for tap in list(self.taps.values()):
-            tap.sweep()
+            if tap.open:
+                tap.sweep()
 
     def detach(self) -> None:
         while self.taps:

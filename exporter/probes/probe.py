@@ -36,7 +36,7 @@ class Probe:
         self.link: Link | None = None
         self._service = Service(self.sheet, lambda: self.completions.poll(), self._tick)
         recorder = Recorder(self.sheet)
-        self.completions = Completions(recorder, self._service.wake)
+        self.completions = Completions(recorder, self._service.poll_within)
         self.groups = Groups(recorder, self.completions, self._join_world, self._leave_world)
         self.flight_recorder = FlightRecorder(recorder, self.groups)
         self.steps = Steps(self.sheet, self._on_step)
@@ -97,15 +97,16 @@ class Probe:
             self.sheet.cells[board.EXIT] = how
 
     def close(self) -> None:
-        self._service.stop()
         with contextlib.suppress(Exception):
             self.groups.detach()
+            self.completions.close()
         self.sheet.cells[board.EXIT] = board.EXIT_UNINSTALLED
         self._leave_world()
         self.abandon()
 
     def abandon(self) -> None:
         """Also in a forked child, where these descriptors would hide its parent's end."""
+        self._service.stop()
         if self.link:
             self.link.close()
         self.sheet.abandon()

@@ -31,6 +31,19 @@ from exporter.probes.sheet import Sheet, describe
 # stuck, its thread is still inside it, and the watcher takes the stack from there.
 _RAPID = 0.00025
 _pack_record = board.RECORD.pack_into
+_UNSIZED = (board.ALL_TO_ALL,)
+
+
+def shape(op: int, tensors: Sequence[Any]) -> tuple[Any, int] | None:
+    """The dtype and size that members must agree on. None if a compiler is only tracing."""
+    if not tensors:
+        return None, -1
+    first = tensors[0]
+    if first.is_meta:
+        return None
+    if op in _UNSIZED:
+        return first.dtype, -1
+    return first.dtype, first.numel() if len(tensors) == 1 else sum(t.numel() for t in tensors)
 
 
 class Group:
@@ -40,6 +53,7 @@ class Group:
         self.number, self.slot, self.name, self.members = number, slot, name, members
         self.base = board.GROUPS + slot * board.GROUP_CELLS
         self.histograms = [0] * (2 * len(board.OPS))  # their cells, once used
+        self.only_reduces: bool | None = None  # so far, in calls that autograd's C++ has made
 
 
 Call = tuple[int, Group, int, float]  # the record's cell, its group, its op, when it was issued
@@ -84,6 +98,23 @@ class Recorder:
             stack, exception, get_ident(), now,
         )  # fmt: skip
         return at, group, op, now
+
+    def amend(self, call: Call, op: int, dtype: Any, size: int, root: int) -> Call:
+        """Give its details to a call that was issued as a collective without any."""
+        at, group, _, issued_at = call
+        details = {
+            "op": op,
+            "size": size,
+            "root": group.members[root] if 0 <= root < len(group.members) else -1,
+            # Last, since it tells a reader that the others are there.
+            "dtype": self._dtypes[dtype] if dtype in self._dtypes else self._add_dtype(dtype),
+        }
+        if op <= RECV:
+            self.cells[group.base + board.POSITION] -= 1
+            self.cells[at + board.Record._fields.index("seq")] = -1
+        for name, value in details.items():
+            self.cells[at + board.Record._fields.index(name)] = value
+        return at, group, op, issued_at
 
     def complete(self, call: Call, ended_at: float = 0.0) -> None:
         at, group, op, issued_at = call

@@ -1,13 +1,13 @@
 """The probes' one thread: it notices completions, gives stacks and keeps a watcher alive."""
 
 import _thread
-import contextlib
-import threading
+import math
 import time
 from collections.abc import Callable
 
 from exporter import board
 from exporter.probes import frames
+from exporter.probes.alarm import Alarm
 from exporter.probes.completion import FASTEST_POLL
 from exporter.probes.sheet import Sheet
 
@@ -18,29 +18,29 @@ STACKS_COUNTER = "hang_exporter.dump.in_process"
 class Service:
     def __init__(self, sheet: Sheet, poll: Callable[[], float], tick: Callable[[], None]) -> None:
         self._sheet, self._poll, self._tick = sheet, poll, tick
-        self._alarm = threading.Lock()  # far cheaper to signal than an Event
-        self._alarm.acquire()
-        self._dozing = False
+        self._alarm = Alarm()
+        self._due_within = 0.0  # the next poll is no further off than this
         self._stopped = False
 
     def start(self) -> None:
+        with self._sheet.guard("the end of collectives promptly"):
+            self._alarm.open()
         # Not a threading.Thread: some jobs join every thread that they find.
         _thread.start_new_thread(self._run, ())
 
     def stop(self) -> None:
-        self._stopped = self._dozing = True
-        self.wake()
+        self._stopped = True
+        self._alarm.close()
 
-    def wake(self) -> None:
-        if self._dozing:
-            self._dozing = False
-            with contextlib.suppress(RuntimeError):
-                self._alarm.release()
+    def poll_within(self, seconds: float) -> None:
+        if seconds < self._due_within:
+            self._due_within = seconds
+            self._alarm.set(seconds)
 
     def _run(self) -> None:
         next_tick = 0.0
         while not self._stopped:
-            self._dozing = True  # before the poll, so that no call falls between the two
+            self._due_within = math.inf  # before the poll, so that no call falls between the two
             delay = TICK
             try:
                 delay = self._poll()
@@ -49,10 +49,9 @@ class Service:
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + TICK
                 self._beat()
-            if delay <= 2.5 * FASTEST_POLL:
-                self._dozing = False
-            if self._alarm.acquire(timeout=max(min(delay, next_tick - now), FASTEST_POLL)):
-                time.sleep(FASTEST_POLL)  # a call has only just been issued
+            delay = max(min(delay, next_tick - now), FASTEST_POLL)
+            self._due_within = min(self._due_within, delay)
+            self._alarm.wait(delay)
 
     def _beat(self) -> None:
         sheet, cells = self._sheet, self._sheet.cells

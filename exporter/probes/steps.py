@@ -29,11 +29,13 @@ class Steps:
         self._sheet.progress()
         if self._told:
             return
-        if not self._round or id(optimizer) in self._round:
+        key = id(optimizer)
+        known = self._round.get(key)
+        if known or not self._round:
             self._round = {}
             self._count(self._cells[board.STEP] + 1)
         # An optimizer that is thrown away ends its round: another one takes its place.
-        self._round[id(optimizer)] = weakref.ref(optimizer, lambda _: self._round.clear())
+        self._round[key] = known or weakref.ref(optimizer, lambda _: self._round.clear())
 
     def tell(self, number: int) -> None:
         cells = self._cells

@@ -43,6 +43,8 @@ def holding(entries: Sequence[Entry], stack: Stack) -> tuple[Operation, ...]:
         record = entry.record
         if record.state == board.UNTOLD and not (in_operator and record.seq > 0):
             continue  # it may have ended long ago
+        if record.is_unread_bucket:
+            continue  # it is brand new, or the rank holds the GIL, which DDP's wait does not
         candidates.append(entry)
     awaited = [entry for entry in candidates if entry.record.state == board.AWAITED]
     groups = {operation.group for operation, _ in awaited or candidates if operation.seq >= 0}

@@ -125,12 +125,17 @@ class Reader:
         states = self.cells[board.RING : board.RING_END : board.RECORD_CELLS].tolist()
         names = {group.number: group.name for group in self.facts.groups}
         now, found = time.monotonic(), []
+        last_step_at = self.board.reals[board.LAST_STEP_AT]
         for index, state in enumerate(states):
             if lowest_state <= state <= highest_state:
                 offset = 8 * board.RING + index * board.RECORD.size
                 record = Record._make(board.RECORD.unpack_from(self.board.memory, offset))
                 sound = 0 <= record.op < len(board.OPS) and 0 < record.issued_at < now + 60
-                if sound and record.state == state and record.group in names:
+                if not (sound and record.state == state and record.group in names):
+                    continue
+                if record.is_unread_bucket and record.issued_at < last_step_at:
+                    record = record._replace(state=board.DONE)  # DDP has waited for it
+                if record.state >= lowest_state:
                     found.append(Entry(self._operation(record, names[record.group], now), record))
         return sorted(found, key=lambda entry: entry.record.issued_at)
 

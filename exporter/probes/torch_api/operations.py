@@ -20,6 +20,7 @@ _FAMILIES = sorted(
     key=lambda family: -len(family[0]),
 )
 _ROOTS = ("root_rank", "dst", "src")
+_SIZED_BY_OUTPUT = (board.ALL_GATHER, board.SCATTER, board.RECV)
 
 
 class Status(NamedTuple):
@@ -59,9 +60,20 @@ def remove_hooks(process_group: Any) -> None:
     process_group.unregister_post_hook(_HOOK_ID)
 
 
+@cache
 def hook_op_reader() -> Callable[[Any], int | None]:
     ops = {each.value: _op(name) for name, each in native().HookOpName.__members__.items()}
     return lambda args: ops[args.name.value]
+
+
+def hook_tensors(op: int, args: Any) -> Any:
+    """Those whose total size all members must agree on."""
+    return args.output_tensors if op in _SIZED_BY_OUTPUT else args.input_tensors
+
+
+def backward_code() -> Any:
+    """The code of the innermost Python frame while autograd's C++, and so DDP's reducer, runs."""
+    return getattr(getattr(torch().autograd.graph, "_engine_run_backward", None), "__code__", None)
 
 
 def barrier_is_on_cpu(args: Any) -> bool:

@@ -1,0 +1,42 @@
+"""A timer that one thread sets and another waits for."""
+
+import ctypes
+import os
+import select
+import struct
+import time
+
+_TIMER_SETTING = struct.Struct("4l")  # seconds and nanoseconds: of the period, then of the delay
+
+
+class Alarm:
+    """Setting it wakes nobody and keeps the GIL, where a lock would cost two thread switches."""
+
+    def __init__(self) -> None:
+        self._libc = ctypes.PyDLL(None, use_errno=True)
+        self._poller = select.poll()
+        self._descriptor = -1
+
+    def open(self) -> None:
+        """Without this it never rings."""
+        self._descriptor = self._libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_CLOEXEC)
+        if self._descriptor < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._poller.register(self._descriptor, select.POLLIN)
+
+    def set(self, seconds: float) -> bool:
+        """Under a second; 0 clears it. False if the job has closed or reused its descriptor."""
+        setting = _TIMER_SETTING.pack(0, 0, 0, int(seconds * 1e9))
+        return not self._libc.timerfd_settime(self._descriptor, 0, setting, None)
+
+    def wait(self, timeout: float) -> None:
+        # A read would clear it too, but might take bytes from a file of the job's.
+        if self._poller.poll(timeout * 1000) and not self.set(0):
+            self._descriptor, self._poller = -1, select.poll()
+
+    def close(self) -> None:
+        """Leaves the timer running, since a forked child shares it with its parent."""
+        descriptor, self._descriptor = self._descriptor, -1
+        setting = ctypes.create_string_buffer(_TIMER_SETTING.size)
+        if self._libc.timerfd_gettime(descriptor, setting) == 0:
+            os.close(descriptor)
