@@ -1,5 +1,6 @@
 """DDP's buckets are described and polled a moment after their issue. That moment does no harm."""
 
+import json
 import os
 import signal
 import time
@@ -18,6 +19,7 @@ from exporter.probes.sheet import Sheet
 from tests.support.job import PATIENT, Job
 
 CALLS = "pytorch_collective_duration_seconds_count"
+ISSUED, COMPLETED = "pytorch_collectives_issued_total", "pytorch_collectives_completed_total"
 TRAINING = """
         import ctypes, os, signal, gate, torch, torch.distributed as dist
         dist.init_process_group("gloo")
@@ -81,6 +83,29 @@ def test_a_bucket_that_is_stuck_between_the_hooks_gets_its_size(tmp_path):
         signature = "all_reduce(float32[20])"
         job.until(lambda: job.samples("pytorch_rank_pending", signature=signature), "its size", 30)
         job.ends_silently()
+
+
+def test_each_bucket_has_the_line_of_its_own_backward_pass(tmp_path):
+    script = f"""{TRAINING}
+        layers = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(2)))
+        model = torch.nn.parallel.DistributedDataParallel(layers, bucket_cap_mb=0.01)
+        for _ in range(3):
+            model(torch.ones(64)).sum().backward()  # first
+            model(torch.ones(64)).sum().backward()  # second
+        gate.wait()
+    """
+    with Job(tmp_path, script, 1, "plain", PATIENT) as job:
+        job.at_gate()
+        job.until(lambda: job.by_rank(COMPLETED) == job.by_rank(ISSUED) != {}, "their ends")
+        job.command_json("dump")
+        (path,) = (tmp_path / "evidence").rglob("dump-*.json")
+        lines = [
+            f"{frame['file']}:{frame['line']}"
+            for operation in json.loads(path.read_text())["ranks"][0]["recent"][-4:]
+            for frame in operation["stack"]
+            if frame["file"] == str(job.script)
+        ]
+        assert lines == [job.line_of("first")] * 2 + [job.line_of("second")] * 2
 
 
 def test_another_collective_from_autograd_is_not_counted_as_a_bucket(tmp_path):

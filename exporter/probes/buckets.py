@@ -7,11 +7,12 @@ and keep their arguments, which are copies. The next poll reads them all at once
 
 from collections import deque
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from exporter import board
 from exporter.probes import torch_api
-from exporter.probes.recorder import Call, Recorder, shape
+from exporter.probes.recorder import Call, Group, Recorder, shape
 
 READ_WITHIN = 0.016
 
@@ -21,6 +22,14 @@ class Buckets:
         self._recorder = recorder
         self.unread: deque[tuple[Call, Any, Any, list[float]]] = deque()
         self._next_step: list[float] = []  # gets that step's time
+        self._stack = (-1, 0)  # of the latest backward pass, which all its buckets share
+
+    def issue(self, group: Group, backward_pass: int, caller: FrameType) -> Call:
+        known_pass, stack = self._stack
+        if known_pass != backward_pass:
+            stack = self._recorder.stacks.capture(caller)
+            self._stack = (backward_pass, stack)
+        return self._recorder.issue(group, board.ALL_REDUCE, None, -1, -1, False, stack)
 
     def add(self, call: Call, before: Any, after: Any) -> None:
         self._recorder.cells[call[0]] = board.IN_FLIGHT

@@ -101,19 +101,22 @@ class Tap:
     def _hooks(self) -> tuple[Callable[[Any], None], Callable[[Any], None]]:
         begin, end, fault = self.begin, self.end, self._recorder.sheet.fault
         op_of, tensors_of = torch_api.hook_op_reader(), torch_api.hook_tensors
-        group, opened, issue = self.group, self.open, self._recorder.issue
-        add_bucket, poll_within = self._completions.buckets.add, self._completions.poll_within
-        backward = torch_api.backward_code() if self.queue is None else None
+        group, opened, poll_within = self.group, self.open, self._completions.poll_within
+        issue_bucket, add_bucket = self._completions.buckets.issue, self._completions.buckets.add
+        backward, pass_number = torch_api.autograd_marks()
+        if self.queue is not None:  # a device's Work must not be kept
+            backward = None
 
         def before(args: Any) -> None:
             if (thread := get_ident()) in RECORDED:
                 return
             try:
-                caller = sys._getframe().f_back
-                by_autograd = caller is not None and caller.f_code is backward
+                try:
+                    by_autograd = (caller := sys._getframe(1)).f_code is backward
+                except ValueError:  # a native thread
+                    by_autograd = False
                 if by_autograd and group.only_reduces and thread not in opened:
-                    call = issue(group, board.ALL_REDUCE, None, -1, -1, False)
-                    opened[thread] = (call, True, False, args)
+                    opened[thread] = (issue_bucket(group, pass_number(), caller), True, False, args)
                     return
                 op = op_of(args)
                 if by_autograd and group.only_reduces is not False:

@@ -77,8 +77,8 @@ class CallStacks:
         # The code objects are kept so that their ids, which are cheaper to hash, stay theirs.
         self._known: dict[tuple[int, ...], tuple[int, list[CodeType]]] = {}
 
-    def capture(self) -> int:
-        starts = [sys._getframe(2)]
+    def capture(self, innermost: FrameType | None = None) -> int:
+        starts = [innermost or sys._getframe(2)]
         training = self._board.cells[board.TRAINING_THREAD]
         if threading.get_ident() != training and _is_native_thread():
             # Autograd's device threads issue collectives on behalf of a backward() call.

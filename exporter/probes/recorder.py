@@ -63,14 +63,15 @@ class Recorder:
     def __init__(self, sheet: Sheet) -> None:
         self.sheet = sheet
         self.cells, self.reals, self._memory = sheet.cells, sheet.reals, sheet.board.memory
-        self._stacks = CallStacks(sheet.board)
+        self.stacks = CallStacks(sheet.board)
         self._dtypes: dict[Any, int] = {None: 0}
         self._records = cycle(range(RING, RING_END, RECORD_CELLS))
         self.last_issue = 0.0
 
     def issue(
-        self, group: Group, op: int, dtype: Any, size: int, root: int, blocking: bool
-    ) -> Call:
+        self, group: Group, op: int, dtype: Any, size: int, root: int, blocking: bool,
+        stack: int = 0,
+    ) -> Call:  # fmt: skip
         # No call or loop comes between reading and writing a cell, so the GIL makes that atomic.
         now = monotonic()
         cells = self.cells
@@ -86,7 +87,8 @@ class Recorder:
         at = next(self._records)
         if cells[at] >= IN_FLIGHT:
             at = self._free_record()
-        stack = 0 if blocking and now - self.last_issue < _RAPID else self._stacks.capture()
+        if not (blocking and now - self.last_issue < _RAPID):
+            stack = stack or self.stacks.capture()
         self.last_issue = now
         handled = sys.exc_info()[1]
         exception = 0 if handled is None else self.sheet.board.store(describe(handled))
@@ -135,7 +137,7 @@ class Recorder:
         at = call[0]
         stack = at + board.Record._fields.index("stack")
         if in_call and not self.cells[stack]:
-            self.cells[stack] = self._stacks.capture()
+            self.cells[stack] = self.stacks.capture()
         self.cells[at + 1] = self.sheet.board.store(reason)
         self.cells[at] = board.FAILED
         self.cells[board.FAILURES] += 1

@@ -8,7 +8,7 @@ from exporter.probes.torch_api.features import features
 from exporter.probes.torch_api.operations import (
     Status,
     add_hooks,
-    backward_code,
+    autograd_marks,
     barrier_is_on_cpu,
     classic_nccl_status,
     device_durations,
@@ -56,8 +56,8 @@ __all__ = [
     "Patches",
     "Status",
     "add_hooks",
+    "autograd_marks",
     "backends",
-    "backward_code",
     "barrier_is_on_cpu",
     "classic_nccl_status",
     "device_durations",
