@@ -14,7 +14,7 @@ class Alarm:
 
     def __init__(self) -> None:
         self._libc = ctypes.PyDLL(None, use_errno=True)
-        self._poller = select.poll()
+        self._poller: select.poll | None = None
         self._descriptor = -1
 
     def open(self) -> None:
@@ -22,6 +22,7 @@ class Alarm:
         self._descriptor = self._libc.timerfd_create(time.CLOCK_MONOTONIC, os.O_CLOEXEC)
         if self._descriptor < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self._poller = select.poll()
         self._poller.register(self._descriptor, select.POLLIN)
 
     def set(self, seconds: float) -> bool:
@@ -30,9 +31,11 @@ class Alarm:
         return not self._libc.timerfd_settime(self._descriptor, 0, setting, None)
 
     def wait(self, timeout: float) -> None:
+        if self._poller is None:
+            time.sleep(timeout)
         # A read would clear it too, but might take bytes from a file of the job's.
-        if self._poller.poll(timeout * 1000) and not self.set(0):
-            self._descriptor, self._poller = -1, select.poll()
+        elif self._poller.poll(timeout * 1000) and not self.set(0):
+            self._descriptor, self._poller = -1, None
 
     def close(self) -> None:
         """Leaves the timer running, since a forked child shares it with its parent."""

@@ -54,7 +54,7 @@ class Buckets:
                     yield described, work, next_step[0] if next_step else float("inf")
 
     def describe_early(self, call: Call, args: Any) -> None:
-        """It has not got to its second hook, as when torch's debug wrapper waits for the peers."""
+        """It has not got to its second hook, as when another hook or a wrapper blocks."""
         if torch_api.hook_op_reader()(args) == board.ALL_REDUCE and (
             found := shape(board.ALL_REDUCE, args.input_tensors)
         ):
