@@ -23,6 +23,7 @@ from tests.support.waiting import free_port
 
 JOBS = Path(__file__).with_name("overhead_jobs.py")
 DEPENDENCIES = os.path.dirname(os.path.dirname(psutil.__file__))
+MOST_STOLEN = 0.01  # of the cores' time, by the hypervisor, in a pair that counts as undisturbed
 
 
 def start(*args, **env):
@@ -65,19 +66,30 @@ def _collective(**cores):
 
 
 def steps():
-    count = os.environ.get("PAIRS", "400")
-    for bound_by in ("device", "cpu"):
-        world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        job = ("ddp_steps", count, bound_by)
-        with one_watcher() as env, start(*job, RANK="1", **world, **env):
-            pairs = measure(*job, RANK="0", **world, **env)
+    _steps("device")
+
+
+def busy_steps():
+    _steps("cpu")
+
+
+def _steps(bound_by):
+    world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job = ("ddp_steps", os.environ.get("PAIRS", "400"), bound_by)
+    with one_watcher() as env, start(*job, RANK="1", **world, **env):
+        pairs = measure(*job, RANK="0", **world, **env)
+    undisturbed = [pair for pair in pairs if pair[2] <= MOST_STOLEN]
+    for name, chosen in (("all", pairs), ("undisturbed", undisturbed)):
+        if len(chosen) < 2:
+            continue
         # Logarithms, because noise alone lifts the mean of plain ratios above 1.
-        extra = [100 * math.log(ours / bare) for bare, ours in pairs]
+        extra = [100 * math.log(ours / bare) for bare, ours, _ in chosen]
         margin = 1.96 * statistics.stdev(extra) / len(extra) ** 0.5
-        step = statistics.median(bare for bare, _ in pairs) * 1000
+        step = statistics.median(bare for bare, _, _ in chosen) * 1000
         print(
-            f"{bound_by}-bound steps of {step:.0f} ms: {statistics.mean(extra):+.2f}%"
-            f" ± {margin:.2f} (95%), median {statistics.median(extra):+.2f}%"
+            f"{bound_by}-bound steps of {step:.0f} ms, {name} {len(chosen)} pairs:"
+            f" {statistics.mean(extra):+.2f}% ± {margin:.2f} (95%),"
+            f" median {statistics.median(extra):+.2f}%"
         )
 
 
@@ -127,7 +139,7 @@ def growth():
         print(f"{name}: rank MiB, watcher MiB, descriptors, series: {before} -> {after}")
 
 
-ALL = (collective, steps, install, watcher, exit_delay, growth)
+ALL = (collective, steps, busy_steps, install, watcher, exit_delay, growth)
 
 if __name__ == "__main__":
     for benchmark in ALL:

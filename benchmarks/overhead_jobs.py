@@ -17,6 +17,12 @@ def resident_mib():
         return int(statm.read().split()[1]) * os.sysconf("SC_PAGESIZE") / (1 << 20)
 
 
+def stolen_seconds():
+    """For which a hypervisor has kept the average core from this machine."""
+    with open("/proc/stat") as stat:
+        return int(stat.readline().split()[8]) / os.sysconf("SC_CLK_TCK") / os.cpu_count()
+
+
 def one_rank():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 
@@ -106,13 +112,14 @@ def ddp_steps():
         batch = torch.randn(int(rows), 512)
     pairs = []
     for pair in range(int(sys.argv[2])):
-        seconds = {}
+        seconds, began, stolen = {}, time.monotonic(), stolen_seconds()
         for installed in (pair % 2 == 0, pair % 2 == 1):
             set_installed(installed)
             dist.barrier()
             timed(step, 2)
-            seconds[installed] = timed(step, 3)
-        pairs.append([seconds[False], seconds[True]])
+            seconds[installed] = timed(step, 10)
+        share = (stolen_seconds() - stolen) / (time.monotonic() - began)
+        pairs.append([seconds[False], seconds[True], share])
     return pairs if dist.get_rank() == 0 else None
 
 
