@@ -142,7 +142,7 @@ def _warn_once(message: str) -> None:
 
 def _own_board() -> int | None:
     probe = _installation.probe if _installation else None
-    return probe.sheet.descriptor if probe and probe.link else None
+    return probe.sheet.descriptor.number if probe and probe.link else None
 
 
 def _host_watcher(listener: "socket.socket", orders: dict[str, Any]) -> None:

@@ -170,9 +170,9 @@ def test_a_board_that_is_half_written_when_it_is_handed_over_is_read_once_it_is_
         import os, exporter, gate
         from exporter import board
         from exporter.probes.link import Link
-        def hand_over(link, connection, original=Link._hand_over):
+        def hand_over(link, *args, original=Link._hand_over):
             link._sheet.board.memory[board.FACTS.offset + 20] ^= 1
-            original(link, connection)
+            original(link, *args)
             gate.wait("torn")
             link._sheet.publish()
         if os.environ["RANK"] == "1":
@@ -386,3 +386,53 @@ def test_what_a_signal_handler_raises_reaches_the_job_and_no_thread_of_ours_show
     """
     with Job(tmp_path, script, 1, "plain", PATIENT) as job:
         job.ends_silently()
+
+
+def test_uninstall_amid_a_check_of_the_watcher_leaves_no_connection_behind(tmp_path):
+    script = """
+        import os, psutil, threading, exporter
+        exporter.install()
+        exporter.step(1)
+        link = exporter._installation.probe.link
+        check, begun, uninstalled, ended = link.check, *(threading.Event() for _ in range(3))
+
+        def slow_check():
+            begun.set()
+            uninstalled.wait(0.3)
+            try:
+                check()
+            finally:
+                ended.set()
+
+        link.check = slow_check
+        assert begun.wait(30)
+        exporter.uninstall()
+        own = [open(os.devnull) for _ in range(5)]  # these get the numbers that were ours
+        uninstalled.set()
+        assert ended.wait(30)
+        assert not psutil.Process().net_connections("unix")
+    """
+    with Job(tmp_path, script, 1, "python", PATIENT, wrapped=False) as job:
+        job.ends_silently()
+
+
+def test_files_that_a_job_puts_in_the_place_of_our_descriptors_stay_open(tmp_path):
+    script = """
+        import os, time, exporter
+        exporter.install()
+        exporter.step(1)
+        cells, beat = exporter._installation.probe.sheet.cells, exporter.board.BEAT
+        own = os.open("own", os.O_RDWR | os.O_CREAT)
+        numbers = range(3, 20)
+        for number in numbers:
+            os.dup2(own, number)
+        wanted = cells[beat] + 3
+        while cells[beat] < wanted:
+            time.sleep(0.01)
+        exporter.uninstall()
+        assert all(os.path.samestat(os.fstat(number), os.stat("own")) for number in numbers)
+    """
+    with Job(tmp_path, script, 1, "python", PATIENT, wrapped=False) as job:
+        assert job.wait() == 0, job.output()
+        assert job.output().count("[hang-exporter]") == 1
+        assert "has closed" in job.output()

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from exporter import board, spawn
+from exporter.probes.descriptor import Descriptor
 from exporter.probes.sheet import Sheet, describe, warn
 from exporter.settings import Settings
 
@@ -30,7 +31,7 @@ def allow_tracing(watcher: int) -> None:
 class Link:
     def __init__(self, sheet: Sheet, key: str, settings: Settings, host: HostWatcher) -> None:
         self._sheet, self.key, self._settings, self._host = sheet, key, settings, host
-        self._connection: socket.socket | None = None
+        self._connection: Descriptor | None = None
         self._in_process = settings.in_process
         self._starts = 0  # since a watcher last answered
         self._retry_at = 0.0
@@ -39,6 +40,8 @@ class Link:
         self.watcher = 0
 
     def open(self) -> None:
+        if (shared := self._sheet.descriptor.number) is None:
+            raise OSError("the job has closed our descriptors")
         for _ in range(20):  # another rank may be between bind() and listen()
             if listener := spawn.claim(self.key):
                 self._start(listener)
@@ -51,7 +54,7 @@ class Link:
             except OSError:
                 time.sleep(0.001)
             else:
-                self._hand_over(connection)
+                self._hand_over(shared, connection)
                 return
 
     def move(self, key: str) -> None:
@@ -85,20 +88,20 @@ class Link:
         self._connection = None
 
     def _is_closed(self) -> bool:
-        if self._connection is None:
+        if self._connection is None or (number := self._connection.number) is None:
             return True
         poller = select.poll()
-        poller.register(self._connection, select.POLLIN)
+        poller.register(number, select.POLLIN)
         return bool(poller.poll(0))  # the watcher never sends, so this is its end
 
-    def _hand_over(self, connection: socket.socket) -> None:
-        descriptors = [self._sheet.descriptor]
+    def _hand_over(self, shared: int, connection: socket.socket) -> None:
+        descriptors = [shared]
         with contextlib.suppress(OSError):
             os.fstat(2)
             descriptors.append(2)
         try:
             socket.send_fds(connection, [spawn.RANK], descriptors, socket.MSG_NOSIGNAL)
-            self._connection = connection
+            self._connection = Descriptor(connection.detach())
         except OSError:
             connection.close()
 

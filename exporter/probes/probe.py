@@ -97,6 +97,7 @@ class Probe:
             self.sheet.cells[board.EXIT] = how
 
     def close(self) -> None:
+        self._service.finish()
         with contextlib.suppress(Exception):
             self.groups.detach()
             self.completions.close()

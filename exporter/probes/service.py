@@ -11,7 +11,7 @@ from exporter.probes.alarm import Alarm
 from exporter.probes.completion import FASTEST_POLL
 from exporter.probes.sheet import Sheet
 
-TICK = 0.25
+TICK, _LONGEST_TICK = 0.25, 1.0
 STACKS_COUNTER = "hang_exporter.dump.in_process"
 
 
@@ -21,6 +21,7 @@ class Service:
         self._alarm = Alarm()
         self._due_within = 0.0  # the next poll is no further off than this
         self._stopped = False
+        self._beating = _thread.allocate_lock()
 
     def start(self) -> None:
         with self._sheet.guard("the end of collectives promptly"):
@@ -31,6 +32,12 @@ class Service:
     def stop(self) -> None:
         self._stopped = True
         self._alarm.close()
+
+    def finish(self) -> None:
+        """Wait for a tick that has begun, which would reopen what we are about to close."""
+        self._stopped = True
+        if self._beating.acquire(timeout=_LONGEST_TICK):
+            self._beating.release()
 
     def poll_within(self, seconds: float) -> None:
         if seconds < self._due_within:
@@ -48,7 +55,9 @@ class Service:
                 self._sheet.fault("the end of collectives", error)
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + TICK
-                self._beat()
+                with self._beating:
+                    if not self._stopped:
+                        self._beat()
             delay = max(min(delay, next_tick - now), FASTEST_POLL)
             self._due_within = min(self._due_within, delay)
             self._alarm.wait(delay)

@@ -1,7 +1,6 @@
 """The rank's side of its board."""
 
 import contextlib
-import os
 import sys
 import threading
 import time
@@ -11,6 +10,7 @@ from typing import Any
 
 from exporter import board
 from exporter.board import BUCKETS, PROGRESS, SUMS, WAIT_COUNTER
+from exporter.probes.descriptor import Descriptor
 from exporter.probes.frames import is_the_jobs_own
 
 _MAX_NAME = 100
@@ -33,7 +33,8 @@ def describe(error: BaseException) -> str:
 
 class Sheet:
     def __init__(self) -> None:
-        self.board, self.descriptor = board.create()
+        self.board, number = board.create()
+        self.descriptor = Descriptor(number)
         self.cells, self.reals = self.board.cells, self.board.reals
         self.cells[board.TRAINING_THREAD] = threading.get_ident()
         self.facts: dict[str, Any] = {"faults": {}, "counters": []}
@@ -115,5 +116,4 @@ class Sheet:
 
     def abandon(self) -> None:
         """Let go of the board. Hooks that are still running may go on writing to it."""
-        with contextlib.suppress(OSError):
-            os.close(self.descriptor)
+        self.descriptor.close()

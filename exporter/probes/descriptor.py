@@ -1,0 +1,24 @@
+"""A descriptor of ours, whose number the job may close and use again, as a daemon does."""
+
+import contextlib
+import os
+
+
+class Descriptor:
+    def __init__(self, number: int) -> None:
+        self._number, self._file = number, os.fstat(number)
+
+    @property
+    def number(self) -> int | None:
+        """None once it is no longer ours."""
+        number = self._number
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(number), self._file):
+                return number
+        return None
+
+    def close(self) -> None:
+        number, self._number = self.number, -1
+        if number is not None:
+            with contextlib.suppress(OSError):
+                os.close(number)
