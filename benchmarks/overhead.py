@@ -3,6 +3,7 @@
 HANG_EXPORTER_TEST_PYTHON chooses the interpreter, and so the torch, of the measured ranks.
 """
 
+import compileall
 import contextlib
 import json
 import math
@@ -142,6 +143,7 @@ def growth():
 ALL = (collective, steps, busy_steps, install, watcher, exit_delay, growth)
 
 if __name__ == "__main__":
+    compileall.compile_dir(ROOT / "exporter", quiet=1)  # as pip does when it installs us
     for benchmark in ALL:
         if benchmark.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             benchmark()
