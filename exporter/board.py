@@ -73,7 +73,7 @@ class Record(NamedTuple):
     @property
     def is_unread_bucket(self) -> bool:
         """An all-reduce of DDP's that has been neither described nor polled yet."""
-        return self.state == IN_FLIGHT and self.op == ALL_REDUCE and not self.dtype
+        return self.state == BUCKET and not self.dtype
 
 
 RECORD = struct.Struct("10qQd")
@@ -84,10 +84,11 @@ OVERFLOW_RECORD = RING_END  # written when the ring is full of pending ones, and
 
 # A record's state. From IN_FLIGHT on it is pending.
 DONE, FAILED, IN_FLIGHT = 1, 2, 3
-AWAITED = 4  # a thread is blocked in it
-UNTOLD = 5  # the backend says nothing of its end until somebody waits for it
-QUEUED = 6  # on a device
-NOT_STARTED = 7  # on a device that is known not to have begun it
+BUCKET = 4  # an all-reduce from a backward pass, which DDP waits for before the next step
+AWAITED = 5  # a thread is blocked in it
+UNTOLD = 6  # the backend says nothing of its end until somebody waits for it
+QUEUED = 7  # on a device
+NOT_STARTED = 8  # on a device that is known not to have begun it
 
 
 class Area(NamedTuple):

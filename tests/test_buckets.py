@@ -73,6 +73,30 @@ def test_a_rank_that_is_stopped_right_after_a_step_has_nothing_pending(tmp_path)
         assert incident["ranks"][1]["pending"] == []
 
 
+def test_a_rank_that_steps_and_is_stopped_amid_a_poll_has_nothing_pending(tmp_path):
+    script = f"""{TRAINING}
+        import threading
+        def stall(work, training=threading.get_ident(), ask=dist.Work.is_completed):
+            if threading.get_ident() == training:
+                return ask(work)
+            polling.set()
+            threading.Event().wait()
+        if rank == 1:
+            polling, dist.Work.is_completed = threading.Event(), stall
+            while not polling.is_set():
+                model(torch.ones(2, 4)).sum().backward()
+                polling.wait(1)
+            optimizer.step()
+            {FREEZES["stopped"]}
+        while True:
+            step()
+    """
+    with Job(tmp_path, script, 2, "plain", LIMIT) as job:
+        incident = job.incident()
+        assert (incident["cause"], incident["culprits"]) == ("absent", [1])
+        assert incident["ranks"][1]["pending"] == []
+
+
 def test_a_bucket_that_is_stuck_between_the_hooks_gets_its_size(tmp_path):
     script = f"""{TRAINING}
         dist.group.WORLD.register_pre_hook(1 << 40, lambda _: gate.wait())
@@ -164,6 +188,17 @@ def test_a_bucket_ends_before_the_step_that_follows_it(issued, monkeypatch):
     completions.poll()
     sums = group.histograms[board.ALL_REDUCE] + board.SUMS
     assert sum(reals[sums : sums + board.SUMS]) == pytest.approx(0.001)
+
+
+def test_a_supposed_bucket_that_outlasts_a_step_is_pending_like_any_call(issued):
+    completions, (at, _, _, issued_at), _ = issued
+    recorder = completions.recorder
+    completions.buckets.unread[0][2].work.is_completed.return_value = False
+    completions.poll()
+    assert recorder.cells[at] == board.BUCKET
+    recorder.reals[board.LAST_STEP_AT] = issued_at + 0.001
+    completions.poll()
+    assert recorder.cells[at] == board.IN_FLIGHT
 
 
 @pytest.mark.parametrize("op", [board.SEND, None])

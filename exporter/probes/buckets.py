@@ -32,7 +32,7 @@ class Buckets:
         return self._recorder.issue(group, board.ALL_REDUCE, None, -1, -1, False, stack)
 
     def add(self, call: Call, before: Any, after: Any) -> None:
-        self._recorder.cells[call[0]] = board.IN_FLIGHT
+        self._recorder.cells[call[0]] = board.BUCKET
         self.unread.append((call, before, after, self._next_step))
 
     def on_step(self) -> None:

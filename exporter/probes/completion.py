@@ -158,18 +158,20 @@ class Completions:
         """For each, a time after which it cannot have ended."""
         latest_ends = {}
         for call, work, latest_end in self.buckets.read():
+            latest_ends[call] = latest_end
             if work is None:
                 self.recorder.complete(call, call[3])
+            elif call[2] == board.ALL_REDUCE:
+                self.works[work] = call
             else:
                 self._follow(call, work)
-                latest_ends[call] = latest_end
         return latest_ends
 
     def _poll_hosts(self) -> float:
         youngest, latest_ends = None, self._follow_buckets()
         earlier, now = self._polled_at, time.monotonic()
         self._polled_at = now
-        pending = list(self.works.items())
+        pending, last_step_at = list(self.works.items()), self.recorder.reals[board.LAST_STEP_AT]
         while pending:
             work, call = pending.pop()
             result = self._results.get(call)
@@ -180,6 +182,8 @@ class Completions:
                     self._dropped(call)
             elif not (result.done() if result else work.is_completed()):
                 youngest = max(youngest or 0.0, call[3])
+                if call[3] < last_step_at and self._cells[call[0]] == board.BUCKET:
+                    self._cells[call[0]] = board.IN_FLIGHT  # not DDP's, which would have waited
             elif self._take(work):
                 latest = min(now, latest_ends.get(call, now))
                 ended_at = (max(earlier, call[3]) + max(latest, call[3])) / 2

@@ -133,7 +133,7 @@ class Reader:
                 sound = 0 <= record.op < len(board.OPS) and 0 < record.issued_at < now + 60
                 if not (sound and record.state == state and record.group in names):
                     continue
-                if record.is_unread_bucket and record.issued_at < last_step_at:
+                if state == board.BUCKET and record.issued_at < last_step_at:
                     record = record._replace(state=board.DONE)  # DDP has waited for it
                 if record.state >= lowest_state:
                     found.append(Entry(self._operation(record, names[record.group], now), record))
