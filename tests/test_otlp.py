@@ -1,7 +1,10 @@
 """Pushing over OTLP, and through the job's own providers."""
 
+import json
+import os
 import socket
 import subprocess
+import sys
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -98,6 +101,41 @@ def test_an_endpoint_that_never_answers_holds_up_neither_job_nor_watcher(tmp_pat
             job.sees({0: 20}, "pytorch_steps_total")
             job.ends_silently()
             wait_for(lambda: not job.processes(), "the watcher to end")
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+def test_a_watcher_on_a_thread_sends_its_first_span_while_python_exits(tmp_path, protocol):
+    script = """
+        import atexit, os, sys, exporter, gate, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        loaded, transport = torch.zeros(1), os.environ["OTEL_EXPORTER_OTLP_PROTOCOL"][:4]
+        while not loaded:  # in whichever rank has the watcher
+            name = f"opentelemetry.exporter.otlp.proto.{transport}.trace_exporter"
+            loaded += hasattr(sys.modules.get(name), "OTLPSpanExporter")
+            dist.all_reduce(loaded)
+        exporter.step(1)
+        atexit.register(gate.wait if dist.get_rank() else dist.barrier)
+    """
+    with Receiver(protocol) as receiver:
+        env = receiver.env | {"HANG_EXPORTER_IN_PROCESS": "1", "HANG_EXPORTER_IDLE_LIMIT": "5"}
+        env |= {"OTEL_METRICS_EXPORTER": "none"}
+        with Job(tmp_path, script, 2, "plain", env) as job:
+            span = job.until(lambda: hang_span(receiver), "the span")
+            assert attributes(span)["culprits"] == "1"
+
+
+def test_the_resource_can_be_made_while_python_exits():
+    script = """if True:
+        import atexit, json, threading
+        @atexit.register
+        def show():
+            from exporter.outputs import otlp
+            print(json.dumps(dict(otlp.resource("key").attributes)))
+    """
+    env = os.environ | {"OTEL_RESOURCE_ATTRIBUTES": "team=vision,host.name=mine"}
+    found = json.loads(subprocess.check_output([sys.executable, "-c", script], env=env))
+    wanted = {"service.name": "hang-exporter", "team": "vision", "host.name": "mine"}
+    assert wanted.items() <= found.items()
 
 
 def test_each_rank_exports_through_its_own_providers(tmp_path):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from opentelemetry.sdk.metrics import export as sdk
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from exporter.board import BUCKETS
@@ -29,7 +29,11 @@ def resource(instance: str) -> Resource:
         "service.instance.id": f"{host_name()}/{instance}",
         "host.name": host_name(),
     }
-    return Resource.create({name: v for name, v in defaults.items() if f"{name}=" not in given})
+    ours = {name: value for name, value in defaults.items() if f"{name}=" not in given}
+    try:
+        return Resource.create(ours)
+    except RuntimeError:  # its detectors need a thread pool, which an exiting Python refuses
+        return OTELResourceDetector().detect().merge(Resource(ours))
 
 
 def metric_exporter(target: Target) -> Any:

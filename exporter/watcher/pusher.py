@@ -106,15 +106,14 @@ class Pusher:
                 self._push_now.wait(due - time.monotonic())
 
     def _send_spans(self, target: Target) -> None:
-        exporter = maker = None
+        # Now, because a hang may come when Python is exiting and the SDK no longer loads.
+        with self._importing:
+            from exporter.outputs import otlp, spans
+
+            exporter, maker = otlp.span_exporter(target), spans.SpanMaker(otlp.resource(self._key))
         while self._send_now.wait() and (self._incidents or self._dumps or not self._closing):
             self._send_now.clear()
             while waiting := self._incidents or self._dumps:
-                with self._importing:
-                    from exporter.outputs import otlp, spans
-
-                    exporter = exporter or otlp.span_exporter(target)
-                    maker = maker or spans.SpanMaker(otlp.resource(self._key))
                 dump, taken_ns = waiting.popleft()
                 if not self._export("spans", target, exporter, maker.make(dump, taken_ns)):
                     if len(waiting) < _KEPT:
