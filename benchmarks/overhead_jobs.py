@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import sys
 import time
 import urllib.request
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 TENSOR = torch.ones(4)
+RESIZE_EVERY = 9  # pairs; odd, so that each side goes first after a resize as often as the other
 
 
 def resident_mib():
@@ -106,12 +108,20 @@ def ddp_steps():
         if waits:
             time.sleep(0.09)
 
-    for _ in range(0 if waits else 4):  # until a step takes about 100 ms
-        rows = torch.tensor(len(batch) * 0.1 / timed(step, 5))
+    def resize(step_seconds):
+        """So that a step takes about 100 ms."""
+        nonlocal batch
+        rows = torch.tensor(len(batch) * 0.1 / step_seconds)
         dist.broadcast(rows, 0)
         batch = torch.randn(int(rows), 512)
+        timed(step, 2)
+
+    for _ in range(0 if waits else 4):
+        resize(timed(step, 5))
     pairs = []
     for pair in range(int(sys.argv[2])):
+        if not waits and pair and pair % RESIZE_EVERY == 0:  # the host's speed drifts
+            resize(statistics.median(bare for bare, _, _ in pairs[-RESIZE_EVERY:]))
         seconds, began, stolen = {}, time.monotonic(), stolen_seconds()
         for installed in (pair % 2 == 0, pair % 2 == 1):
             set_installed(installed)
