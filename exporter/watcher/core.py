@@ -58,6 +58,7 @@ class Watcher:
         self.desk = Desk(self.exports.send_span)
         self.log: LogWorld | None = None
         self.stopping = False
+        self.has_arrivals: Callable[[], bool] = lambda: False  # ranks, maybe, not yet admitted
         self._inquiries: dict[World, Inquiry] = {}
         self._has_had_ranks = False
         self._news: set[tuple[int, int]] = set()
@@ -164,7 +165,8 @@ class Watcher:
         for tracker in world.trackers.values():
             if tracker.gone:  # held open, it would keep `torchrun | tee` from ending
                 tracker.close_stderr()
-        if not world.live:
+        # Ranks that ended before we were up may have been admitted ahead of their peers.
+        if not world.live and not self.has_arrivals():
             if self.exports.pusher and world.trackers:
                 self.exports.pusher.push(self.samples(world))
             self._retire(world)
@@ -201,7 +203,7 @@ class Watcher:
         if self.log and (self.log.job is None or procfs.is_alive(self.log.job)):
             return False
         launcher = self.roster.launcher
-        if self.roster.trackers or (launcher and procfs.is_alive(launcher)):
+        if self.roster.trackers or self.has_arrivals() or (launcher and procfs.is_alive(launcher)):
             return False
         return self._has_had_ranks or bool(self.log) or self.clock.now > _WAIT_FOR_FIRST_RANK
 

@@ -5,6 +5,7 @@ import json
 import os
 import select
 import socket
+import threading
 import time
 from dataclasses import replace
 from typing import Any
@@ -24,8 +25,11 @@ class Reception:
     def __init__(self, listener: socket.socket, watcher: Watcher) -> None:
         self._listener, self._watcher = listener, watcher
         self._connections: set[socket.socket] = set()
+        self._arrivals: dict[socket.socket, float] = {}  # until when each may turn out a rank
+        self._door = threading.Lock()  # so that a caller is either queued or an arrival
         listener.settimeout(None)
-        threads.start(self._accept)
+        self._accepting = threads.start(self._accept)
+        watcher.has_arrivals = self._has_arrivals
 
     def close(self) -> None:
         """The ranks notice, and those that are left start a new watcher."""
@@ -39,17 +43,28 @@ class Reception:
         for each in (self._listener, *list(self._connections)):
             each.close()
 
+    def _has_arrivals(self) -> bool:
+        with self._door:
+            queued = self._accepting.is_alive() and _is_readable(self._listener, 0)
+            return queued or any(time.monotonic() < t for t in list(self._arrivals.values()))
+
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ValueError):  # the listener has been closed
             while True:
-                connection, _ = self._listener.accept()
-                try:
-                    pid = peer_process(connection)
-                except OSError:
-                    connection.close()
-                    continue
-                self._connections.add(connection)
-                threads.start(self._serve, connection, pid)
+                self._accept_one()
+
+    def _accept_one(self) -> None:
+        _is_readable(self._listener, None)
+        with self._door:
+            connection, _ = self._listener.accept()
+            try:
+                pid = peer_process(connection)
+            except OSError:
+                connection.close()
+                return
+            self._arrivals[connection] = time.monotonic() + _UNREADABLE_AFTER
+        self._connections.add(connection)
+        threads.start(self._serve, connection, pid)
 
     def _serve(self, connection: socket.socket, pid: int) -> None:
         with connection, contextlib.suppress(OSError, ValueError):
@@ -60,7 +75,9 @@ class Reception:
             if request == spawn.RANK and descriptors:
                 self._keep_rank(connection, pid, *descriptors)
             else:
+                del self._arrivals[connection]
                 connection.sendall(json.dumps(self._answer(request, pid)).encode())
+        self._arrivals.pop(connection, None)
         self._connections.discard(connection)
 
     def _keep_rank(
@@ -70,6 +87,7 @@ class Reception:
         try:
             tracker = self._admit(connection, pid, descriptor, stderr)
         finally:
+            del self._arrivals[connection]
             os.close(descriptor)
         if tracker is None and stderr is not None:
             os.close(stderr)
@@ -86,8 +104,7 @@ class Reception:
     ) -> Tracker | None:
         """The rank may be writing its facts just now, so keep trying for as long as it lives."""
         watcher, problem, has_ended = self._watcher, None, False
-        patience, hang_up = time.monotonic() + _UNREADABLE_AFTER, select.poll()
-        hang_up.register(connection, select.POLLIN)
+        patience = time.monotonic() + _UNREADABLE_AFTER
         try:
             while True:
                 try:
@@ -99,7 +116,7 @@ class Reception:
                     if time.monotonic() > patience:
                         problem = f"cannot watch process {pid}: {error}"
                         watcher.desk.faults["probes"] = problem
-                has_ended = bool(hang_up.poll(_RETRY_MILLISECONDS))
+                has_ended = _is_readable(connection, _RETRY_MILLISECONDS)
         finally:
             if problem and watcher.desk.faults.get("probes") == problem:
                 watcher.desk.faults.pop("probes", None)
@@ -124,3 +141,9 @@ class Reception:
         ]
         own_ranks = [rank for rank in ranks if rank.pid == pid]
         return {"heartbeat": heartbeat, "ranks": encode(own_ranks), "dumps": encode(own_dumps)}
+
+
+def _is_readable(which: socket.socket, milliseconds: int | None) -> bool:
+    poller = select.poll()
+    poller.register(which, select.POLLIN)
+    return bool(poller.poll(milliseconds))

@@ -194,12 +194,13 @@ class Tracker:
     def _look(
         self, now: float, other_ranks: Collection[int], tcp_bytes: Callable[[], Mapping[int, int]]
     ) -> None:
+        disconnected = self.disconnected  # first, or a rank that dies just now seems to have left
         process = procfs.process(self.pid)
         if process is None or process.born != self.process.born:
             self._ended(None, now)
         elif process.exiting:
             self._ended(process.wait_status, now)
-        elif self.disconnected or self._cells[board.EXIT] == board.EXIT_UNINSTALLED:
+        elif disconnected or self._cells[board.EXIT] == board.EXIT_UNINSTALLED:
             self.left = True
         elif self.paused_by_us:
             self._beat_at = max(self._beat_at, now - _GIL_HELD_AFTER * (self.state == "gil_held"))
