@@ -16,6 +16,7 @@ class Alarm:
         self._libc = ctypes.PyDLL(None, use_errno=True)
         self._poller: select.poll | None = None
         self._descriptor = -1
+        self._settings: dict[float, bytes] = {}  # of the few delays that are asked for
 
     def open(self) -> None:
         """Without this it never rings."""
@@ -27,7 +28,8 @@ class Alarm:
 
     def set(self, seconds: float) -> bool:
         """Under a second; 0 clears it. False if the job has closed or reused its descriptor."""
-        setting = _TIMER_SETTING.pack(0, 0, 0, int(seconds * 1e9))
+        if (setting := self._settings.get(seconds)) is None:
+            setting = self._settings[seconds] = _TIMER_SETTING.pack(0, 0, 0, int(seconds * 1e9))
         return not self._libc.timerfd_settime(self._descriptor, 0, setting, None)
 
     def wait(self, timeout: float) -> None:

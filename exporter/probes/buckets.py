@@ -7,14 +7,22 @@ and keep their arguments, which are copies. The next poll reads them all at once
 
 from collections import deque
 from collections.abc import Iterator
-from types import FrameType
+from sys import exc_info
+from traceback import walk_stack
+from types import CodeType, FrameType
 from typing import Any
 
 from exporter import board
+from exporter.board import ALL_REDUCE, BUCKET, HEAP_END
 from exporter.probes import torch_api
+from exporter.probes.frames import STACK_LIFE, is_native_thread
 from exporter.probes.recorder import Call, Group, Recorder, shape
 
 READ_WITHIN = 0.016
+
+# The group, thread and frames of a bucket; the heap's end at which its stack is stale; its record.
+_Model = tuple[Group | None, int, list[tuple[CodeType, int]], int, bytes]
+_NO_MODEL: _Model = (None, 0, [], 0, b"")
 
 
 class Buckets:
@@ -22,17 +30,25 @@ class Buckets:
         self._recorder = recorder
         self.unread: deque[tuple[Call, Any, Any, list[float]]] = deque()
         self._next_step: list[float] = []  # gets that step's time
-        self._stack = (-1, 0)  # of the latest backward pass, which all its buckets share
+        self._models: dict[int, _Model] = {}  # by the group's slot
 
-    def issue(self, group: Group, backward_pass: int, caller: FrameType) -> Call:
-        known_pass, stack = self._stack
-        if known_pass != backward_pass:
-            stack = self._recorder.stacks.capture(caller)
-            self._stack = (backward_pass, stack)
-        return self._recorder.issue(group, board.ALL_REDUCE, None, -1, -1, False, stack)
+    def issue(self, group: Group, thread: int, caller: FrameType) -> Call:
+        """A bucket is nearly always issued like the one before it, whose record is then copied."""
+        recorder = self._recorder
+        owner, issuer, trail, heap_limit, record = self._models.get(group.slot, _NO_MODEL)
+        frame: FrameType | None = caller
+        for code, instruction in trail:
+            if frame is None or frame.f_code is not code or frame.f_lasti != instruction:
+                break
+            frame = frame.f_back
+        else:
+            alike = frame is None and owner is group and issuer == thread
+            if alike and recorder.cells[HEAP_END] < heap_limit and exc_info()[1] is None:
+                return recorder.issue_copy(group, ALL_REDUCE, record)
+        return self._issue_new(group, thread, caller)
 
     def add(self, call: Call, before: Any, after: Any) -> None:
-        self._recorder.cells[call[0]] = board.BUCKET
+        self._recorder.cells[call[0]] = BUCKET
         self.unread.append((call, before, after, self._next_step))
 
     def on_step(self) -> None:
@@ -55,15 +71,25 @@ class Buckets:
 
     def describe_early(self, call: Call, args: Any) -> None:
         """It has not got to its second hook, as when another hook or a wrapper blocks."""
-        if torch_api.hook_op_reader()(args) == board.ALL_REDUCE and (
-            found := shape(board.ALL_REDUCE, args.input_tensors)
+        if torch_api.hook_op_reader()(args) == ALL_REDUCE and (
+            found := shape(ALL_REDUCE, args.input_tensors)
         ):
-            self._recorder.amend(call, board.ALL_REDUCE, *found, -1)
+            self._recorder.amend(call, ALL_REDUCE, *found, -1)
+
+    def _issue_new(self, group: Group, thread: int, caller: FrameType) -> Call:
+        recorder = self._recorder
+        stack = recorder.stacks.capture(caller)
+        call = recorder.issue(group, ALL_REDUCE, None, -1, -1, False, stack)
+        if exc_info()[1] is None and not is_native_thread():  # whose stack includes another's
+            trail = [(frame.f_code, frame.f_lasti) for frame, _ in walk_stack(caller)]
+            model = (group, thread, trail, stack + STACK_LIFE, recorder.copy(call))
+            self._models[group.slot] = model
+        return call
 
     def _describe(self, call: Call, args: Any) -> Call | None:
         op = torch_api.hook_op_reader()(args)
         found = None if op is None else shape(op, torch_api.hook_tensors(op, args))
-        if op != board.ALL_REDUCE or found is None:
+        if op != ALL_REDUCE or found is None:
             call[1].only_reduces = False
         if op is None or found is None or not call[1].base:
             self._recorder.retract(call)

@@ -103,7 +103,7 @@ class Tap:
         op_of, tensors_of = torch_api.hook_op_reader(), torch_api.hook_tensors
         group, opened, poll_within = self.group, self.open, self._completions.poll_within
         issue_bucket, add_bucket = self._completions.buckets.issue, self._completions.buckets.add
-        backward, pass_number = torch_api.autograd_marks()
+        backward = torch_api.backward_code()
         if self.queue is not None:  # a device's Work must not be kept
             backward = None
 
@@ -116,7 +116,7 @@ class Tap:
                 except ValueError:  # a native thread
                     by_autograd = False
                 if by_autograd and group.only_reduces and thread not in opened:
-                    opened[thread] = (issue_bucket(group, pass_number(), caller), True, False, args)
+                    opened[thread] = (issue_bucket(group, thread, caller), True, False, args)
                     return
                 op = op_of(args)
                 if by_autograd and group.only_reduces is not False:
@@ -164,7 +164,7 @@ def shortcut(
         thread = get_ident()
         try:
             tap, call = find(self), None
-            if tap and tap.queue is None and len(args) == 2 and thread not in tap.open:
+            if tap and tap.queue is None and len(args) == 2 and not (kwargs or tap.open):
                 tensors, options = args
                 tensor: Any = tensors[0] if type(tensors) is list and len(tensors) == 1 else None
                 if type(tensor) is plain_tensor and tensor.is_cpu and not is_async(options):
@@ -177,7 +177,7 @@ def shortcut(
             return original(self, *args, **kwargs)
         RECORDED[thread] = call
         try:
-            work = original(self, *args, **kwargs)
+            work = original(self, tensors, options)
         except BaseException as error:
             recorder.abandon(call, error)
             raise

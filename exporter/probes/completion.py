@@ -88,7 +88,7 @@ class Completions:
                 return original(self, *args, **kwargs)
             state, cells[call[0]] = cells[call[0]], awaited
             try:
-                ended = original(self, *args, **kwargs)
+                ended = original(self, *args, **kwargs) if args or kwargs else original(self)
             except BaseException as error:
                 interrupted(self, call, state, error, bool(args or kwargs))
                 raise

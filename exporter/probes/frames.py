@@ -16,6 +16,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_DEPTH = 200
 _MAX_CACHED = 1024
 _MAX_THREADS = 64
+STACK_LIFE = board.HEAP.size // 2  # bytes stored after a stack, before it is stored anew
 THREAD_PREFIX = "hang-exporter"
 
 
@@ -80,7 +81,7 @@ class CallStacks:
     def capture(self, innermost: FrameType | None = None) -> int:
         starts = [innermost or sys._getframe(2)]
         training = self._board.cells[board.TRAINING_THREAD]
-        if threading.get_ident() != training and _is_native_thread():
+        if threading.get_ident() != training and is_native_thread():
             # Autograd's device threads issue collectives on behalf of a backward() call.
             starts += filter(None, [sys._current_frames().get(training)])
         positions, codes = [], []
@@ -93,7 +94,7 @@ class CallStacks:
                 frame = frame.f_back
         key = tuple(positions[:_MAX_DEPTH])
         known = self._known.get(key)
-        if known and self._board.cells[board.HEAP_END] - known[0] < board.HEAP.size // 2:
+        if known and self._board.cells[board.HEAP_END] - known[0] < STACK_LIFE:
             return known[0]
         if len(self._known) >= _MAX_CACHED:
             self._known.clear()
@@ -102,7 +103,7 @@ class CallStacks:
         return reference
 
 
-def _is_native_thread() -> bool:
+def is_native_thread() -> bool:
     # current_thread() would register a dummy thread for good.
     thread = getattr(threading, "_active", {}).get(threading.get_ident())
     return thread is None or type(thread).__name__ == "_DummyThread"

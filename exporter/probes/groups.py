@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from datetime import timedelta
 from typing import Any
 
@@ -36,15 +36,17 @@ class Groups:
         self._facts: dict[Group, dict[str, Any]] = {}
         self._free_slots = list(reversed(range(board.MAX_GROUPS)))
         self._made: Counter[str] = Counter()
-        self._count = self._torch_count = 0
+        self._count, self._torch_count = 0, -1
+        self._registry: Sized = ()
         self._meeting: Call | None = None  # init_process_group, between its two halves
         self._is_rank = False
 
     def adopt(self) -> None:
         """Take up groups that were made before we were installed, or in a way we do not see."""
-        if torch_api.group_count() == self._torch_count:
+        self._registry = torch_api.group_registry()
+        if len(self._registry) == self._torch_count:
             return
-        self._torch_count = torch_api.group_count()
+        self._torch_count = len(self._registry)
         for known in torch_api.existing_groups():
             if known.is_default and not self._is_rank:
                 rank = known.process_group.rank()
@@ -101,7 +103,8 @@ class Groups:
                 self._leave_world()
 
     def on_step(self) -> None:
-        self.adopt()
+        if len(self._registry) != self._torch_count:
+            self.adopt()
         self.sweep()
 
     def sweep(self) -> None:
@@ -114,7 +117,7 @@ class Groups:
             self._detach(self.taps.popitem()[1])
 
     def _begin_set_up(self, plan: torch_api.GroupPlan) -> Call | None:
-        if not torch_api.group_count():
+        if not torch_api.group_registry():
             call, self._meeting = self._meeting, None
             if call is None and plan.rank is not None and 0 <= plan.rank < plan.size:
                 call = self._begin_world(plan.rank, plan.size, plan.timeout, plan.store_url)

@@ -30,7 +30,9 @@ from exporter.probes.sheet import Sheet, describe
 # A blocking call that follows another this closely has no stack taken at issue. Should it get
 # stuck, its thread is still inside it, and the watcher takes the stack from there.
 _RAPID = 0.00025
+_QUICKEST = BUCKETS[0]
 _pack_record = board.RECORD.pack_into
+_SEQ, _ISSUED_AT = map(board.Record._fields.index, ("seq", "issued_at"))
 _UNSIZED = (board.ALL_TO_ALL,)
 
 
@@ -101,6 +103,25 @@ class Recorder:
         )  # fmt: skip
         return at, group, op, now
 
+    def copy(self, call: Call) -> bytes:
+        """Its record, without a state, for `issue_copy`."""
+        return bytes(8) + self._memory[(call[0] + 1) * 8 : (call[0] + RECORD_CELLS) * 8]
+
+    def issue_copy(self, group: Group, op: int, record: bytes) -> Call:
+        """A collective that differs from an earlier one only in its position and time."""
+        now = self.last_issue = monotonic()
+        cells, base = self.cells, group.base
+        cells[base + ISSUED] += 1
+        seq = cells[base] = cells[base] + 1
+        at = next(self._records)
+        if cells[at] >= IN_FLIGHT:
+            at = self._free_record()
+        self._memory[at * 8 : (at + RECORD_CELLS) * 8] = record
+        cells[at + _SEQ] = seq
+        self.reals[at + _ISSUED_AT] = now
+        cells[at] = AWAITED  # last, since it tells a reader that the rest is there
+        return at, group, op, now
+
     def amend(self, call: Call, op: int, dtype: Any, size: int, root: int) -> Call:
         """Give its details to a call that was issued as a collective without any."""
         at, group, _, issued_at = call
@@ -113,7 +134,7 @@ class Recorder:
         }
         if op <= RECV:
             self.cells[group.base + board.POSITION] -= 1
-            self.cells[at + board.Record._fields.index("seq")] = -1
+            self.cells[at + _SEQ] = -1
         for name, value in details.items():
             self.cells[at + board.Record._fields.index(name)] = value
         return at, group, op, issued_at
@@ -125,9 +146,9 @@ class Recorder:
         cells[at] = DONE
         cells[PROGRESS] += 1
         if op < INIT and group.base:
-            cell = (group.histograms[op] or self.histogram(group, op)) + bisect_left(
-                BUCKETS, seconds
-            )
+            cell = group.histograms[op] or self.histogram(group, op)
+            if seconds > _QUICKEST:
+                cell += bisect_left(BUCKETS, seconds)
             self.reals[cell + SUMS] += seconds
             cells[cell] += 1
             cells[group.base + COMPLETED] += 1

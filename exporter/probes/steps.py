@@ -1,12 +1,20 @@
 """Counting training steps."""
 
-import threading
-import time
 import weakref
 from collections.abc import Callable
+from threading import get_ident
+from time import monotonic
 from typing import Any
 
-from exporter import board
+from exporter.board import (
+    LAST_STEP_AT,
+    PROGRESS,
+    STEP,
+    STEP_BACKS,
+    STEP_HISTOGRAM,
+    STEPS,
+    TRAINING_THREAD,
+)
 from exporter.probes.sheet import Sheet
 
 
@@ -26,14 +34,14 @@ class Steps:
         if not self._entered:  # a wrapper, whose inner optimizer has been counted
             return
         self._entered = False
-        self._sheet.progress()
+        self._cells[PROGRESS] += 1
         if self._told:
             return
         key = id(optimizer)
         known = self._round.get(key)
         if known or not self._round:
             self._round = {}
-            self._count(self._cells[board.STEP] + 1)
+            self._count(self._cells[STEP] + 1)
         # An optimizer that is thrown away ends its round: another one takes its place.
         self._round[key] = known or weakref.ref(optimizer, lambda _: self._round.clear())
 
@@ -41,18 +49,18 @@ class Steps:
         cells = self._cells
         self._sheet.progress()
         first, self._told = not self._told, True
-        if first and cells[board.STEPS]:  # the optimizer has counted this step
-            cells[board.STEP] = number
-        elif first or number != cells[board.STEP]:
-            cells[board.STEP_BACKS] += number < cells[board.STEP]
+        if first and cells[STEPS]:  # the optimizer has counted this step
+            cells[STEP] = number
+        elif first or number != cells[STEP]:
+            cells[STEP_BACKS] += number < cells[STEP]
             self._count(number)
 
     def _count(self, number: int) -> None:
-        now, reals = time.monotonic(), self._sheet.reals
-        if reals[board.LAST_STEP_AT]:
-            self._sheet.observe(board.STEP_HISTOGRAM, now - reals[board.LAST_STEP_AT])
-        reals[board.LAST_STEP_AT] = now
-        self._cells[board.STEP] = number
-        self._cells[board.STEPS] += 1
-        self._cells[board.TRAINING_THREAD] = threading.get_ident()
+        now, reals = monotonic(), self._sheet.reals
+        if reals[LAST_STEP_AT]:
+            self._sheet.observe(STEP_HISTOGRAM, now - reals[LAST_STEP_AT])
+        reals[LAST_STEP_AT] = now
+        self._cells[STEP] = number
+        self._cells[STEPS] += 1
+        self._cells[TRAINING_THREAD] = get_ident()
         self._on_step()

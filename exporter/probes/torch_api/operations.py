@@ -71,13 +71,12 @@ def hook_tensors(op: int, args: Any) -> Any:
     return args.output_tensors if op in _SIZED_BY_OUTPUT else args.input_tensors
 
 
-def autograd_marks() -> tuple[Any, Any]:
-    """The code of the innermost frame while autograd's C++ runs, and what numbers its passes."""
+def backward_code() -> Any:
+    """The code of the innermost frame while autograd's C++ runs."""
     try:
-        code = torch().autograd.graph._engine_run_backward.__code__
-        return code, torch()._C._current_graph_task_id
+        return torch().autograd.graph._engine_run_backward.__code__
     except AttributeError:
-        return None, None
+        return None
 
 
 def barrier_is_on_cpu(args: Any) -> bool:

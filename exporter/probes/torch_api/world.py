@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any, NamedTuple, Protocol
@@ -44,8 +44,9 @@ class Listener(Protocol):
     def destroyed(self, name: str | None) -> None: ...
 
 
-def group_count() -> int:
-    return len(c10d()._world.pg_map)
+def group_registry() -> Sized:
+    """Torch's own, which it changes in place."""
+    return c10d()._world.pg_map  # type: ignore[no-any-return]
 
 
 def own_rank() -> int:
