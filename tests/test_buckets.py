@@ -2,8 +2,12 @@
 
 import json
 import os
+import random
 import signal
+import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import Mock
 
 import pytest
@@ -216,6 +220,64 @@ def test_a_bucket_that_cannot_be_read_costs_a_warning_and_does_not_stay_pending(
     completions.poll()
     assert (completions.recorder.cells[at], group.only_reduces) == (board.DONE, False)
     assert "cannot record the sizes of DDP's buckets" in capsys.readouterr().err
+
+
+def test_a_copied_record_is_what_a_new_one_would_be():
+    """Whatever changes between two buckets: group, line, caller, thread, exception or heap."""
+    sheet, rng = Sheet(), random.Random(1)
+    recorder = Recorder(sheet)
+    recorder.issue_copy = Mock(wraps=recorder.issue_copy)
+    issuer = buckets.Buckets(recorder)
+
+    def read(call):
+        record = board.Record._make(board.RECORD.unpack_from(sheet.board.memory, call[0] * 8))
+        recorder.complete(call)
+        assert record.issued_at == call[3] == recorder.last_issue
+        texts = {name: sheet.board.fetch(getattr(record, name)) for name in ("stack", "exception")}
+        return record._replace(**texts, issued_at=0)
+
+    def compare(group, frame):
+        stack = recorder.stacks.capture(frame)
+        new = read(recorder.issue(group, board.ALL_REDUCE, None, -1, -1, False, stack))
+        bucket = read(issuer.issue(group, threading.get_ident(), frame))
+        assert bucket == new._replace(seq=new.seq + 1)
+        assert sheet.cells[group.base + board.ISSUED] == bucket.seq
+
+    def backward(group, line, depth):
+        if depth:
+            backward(group, line, depth - 1)
+        elif line:
+            compare(group, sys._getframe())
+        else:
+            compare(group, sys._getframe())
+
+    def train(group, line, depth, handling):
+        try:
+            if handling:
+                raise KeyError(handling)
+        except KeyError:
+            compare(group, parked.gi_frame)  # the same frames as below
+        else:
+            compare(group, parked.gi_frame) if line == "parked" else backward(group, line, depth)
+
+    parked = (_ for _ in ())
+    choices = {
+        "group": [Group(1, 0, "a", range(2)), Group(2, 1, "b", range(2))],
+        "line": [False, True, "parked"],
+        "depth": [0, 1],
+        "handling": ["", "", "one", "another"],
+    }
+    now = {name: values[0] for name, values in choices.items()}
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        for _ in range(1000):
+            if (name := rng.choice([*choices, *[None] * 8])) is not None:
+                now[name] = rng.choice(choices[name])
+            if rng.random() < 0.02:
+                for _ in range(20):
+                    sheet.board.store("x" * 60_000)
+            (first if rng.random() < 0.9 else second).submit(train, **now).result()
+    assert 100 < recorder.issue_copy.call_count < 900
+    sheet.abandon()
 
 
 def test_an_alarm_rings_once():
