@@ -36,7 +36,14 @@ def start(*args, **env):
 
 
 def measure(*args, **env):
-    return json.loads(start(*args, **env).communicate()[0])
+    job = start(*args, **env)
+    output = job.communicate()[0]
+    ending = f"the job {args[0]!r} ended with code {job.returncode}"
+    if not output:
+        sys.exit(f"{ending} and gave no result")
+    if job.returncode:  # torch itself sometimes aborts at exit, which spoils no measurement
+        print(f"{ending} after giving its result", file=sys.stderr)
+    return json.loads(output)
 
 
 @contextlib.contextmanager
