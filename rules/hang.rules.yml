@@ -67,13 +67,6 @@ groups:
               >= on (run, world, attempt, instance, host) group_left () hang:watcher:oldest_heartbeat))
       - record: hang:state:ranks
         expr: count by (run, world, state) (hang:rank:quiet_seconds)
-      - record: hang:job:quiet_seconds
-        expr: min by (run, world) (hang:rank:quiet_seconds{state!~"dead|finished"})
-      - record: hang:job:stalled_seconds
-        expr: >
-          min by (run, world) (pytorch_rank_stalled_seconds
-            and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat
-            unless on (run, world, rank) hang:rank:quiet_seconds{state=~"dead|finished"})
       - record: hang:job:ending
         expr: >
           max by (run, world)
@@ -148,6 +141,27 @@ groups:
               unless on (run, world, rank) (
                 (hang:rank:awaited or hang:rank:quiet_seconds{state=~"dead|finished"})
                 unless on (run, world, rank) hang:rank:in_phase)))
+      - record: hang:job:computing
+        expr: >
+          max by (run, world)
+            (pytorch_rank_computing == 1 and on (run, world, attempt, instance) hang:watcher:live)
+      - record: hang:rank:cannot_stall
+        expr: >
+          max by (run, world, attempt, instance, rank) (pytorch_rank_can_stall == 0
+            and on (run, world, attempt, instance, rank)
+            hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"})
+      # A scrape can land between two rules. So this is read after all that excuses a pause, and
+      # bounds the quiet time: else a pause that has just ended would meet the limits that follow it.
+      - record: hang:job:stalled_seconds
+        expr: >
+          min by (run, world) (pytorch_rank_stalled_seconds
+            and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat
+            unless on (run, world, rank) hang:rank:quiet_seconds{state=~"dead|finished"})
+      - record: hang:job:quiet_seconds
+        expr: >
+          min by (run, world) (hang:rank:quiet_seconds{state!~"dead|finished"})
+            <= hang:job:stalled_seconds
+          or hang:job:stalled_seconds
       # Jobs with missing ranks, whose other nodes have been heard again since. When a whole job
       # vanishes, or monitoring comes back, the nodes also go and come one after another.
       - record: hang:job:partly_silent
@@ -202,10 +216,6 @@ groups:
         expr: >
           hang:job:quiet_seconds >= hang:job:proof_seconds
           unless on (run, world) (hang:state:ranks{state=~"running|idle|busy|gil_held"} or hang:job:missing_ranks)
-      - record: hang:job:computing
-        expr: >
-          max by (run, world)
-            (pytorch_rank_computing == 1 and on (run, world, attempt, instance) hang:watcher:live)
 
       # ---- The suspects of each cause, once it is due.
       # The smallest side, as soon as the ranks yet to arrive cannot change which one that is.
@@ -277,9 +287,7 @@ groups:
           or on (run, world) label_replace(
             hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
             and on (run, world) hang:job:overdue
-            unless on (run, world) (hang:state:ranks{state=~"running|waiting"}
-              or (pytorch_rank_can_stall == 0 and on (run, world, attempt, instance, rank)
-                  hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"})),
+            unless on (run, world) (hang:state:ranks{state=~"running|waiting"} or hang:rank:cannot_stall),
             "cause", "stalled", "", "")
       - record: hang:rank:site
         expr: >

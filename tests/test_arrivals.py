@@ -1,68 +1,22 @@
 """A rank that ends is never lost, however its end falls among the watcher's threads."""
 
-import os
 import socket
-import subprocess
-import sys
 import threading
+from contextlib import closing
 
 import pytest
 
-from exporter import board, spawn
-from exporter.settings import load
+from exporter import board
 from exporter.watcher import procfs
-from exporter.watcher.core import Watcher
 from exporter.watcher.reception import Reception
-from tests.support.job import ROOT
+from tests.support.ticked_node import Node, end
 from tests.support.waiting import wait_for
-
-RANK = "import exporter; exporter.install(); exporter.step(1); print(flush=True); input()"
-
-
-class Node:
-    """Real ranks, and a watcher whose ticks the test makes."""
-
-    def __init__(self):
-        self.key, self.processes = os.urandom(8).hex(), []
-        self.listener = spawn.claim(self.key)
-        self.watcher = Watcher(self.key, load({}, {}))
-        self.reception = None
-
-    def start_rank(self, number):
-        """Returns once it has handed over its board."""
-        env = {"RANK": str(number), "WORLD_SIZE": "2", "MASTER_PORT": "1", "PYTHONPATH": str(ROOT)}
-        env |= {"TORCHELASTIC_RUN_ID": "job", "_HANG_EXPORTER_WATCHER": self.key}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        process = subprocess.Popen([sys.executable, "-c", RANK], env=os.environ | env, **pipes)
-        self.processes.append(process)
-        assert process.stdout.readline() == b"\n"
-        return process
-
-    def open(self):
-        self.reception = Reception(self.listener, self.watcher)
-
-    def admits(self, process):
-        wait_for(lambda: process.pid in self.watcher.roster.trackers, "the rank to be admitted")
-        return self.watcher.roster.trackers[process.pid]
-
-    def tick(self):
-        with self.watcher.lock:
-            self.watcher.tick()
-        return {rank.rank: (rank.state == "dead", rank.ending) for rank in self.watcher.ranks()}
 
 
 @pytest.fixture
 def node():
-    node = Node()
-    yield node
-    for process in node.processes:
-        end(process)
-    (node.reception or node.listener).close()
-
-
-def end(process):
-    process.kill()
-    process.communicate()
+    with closing(Node()) as node:
+        yield node
 
 
 @pytest.mark.parametrize("held_at", ["_accept_one", "_serve"])

@@ -32,9 +32,9 @@ class LogWorld:
             self.run = identity.run_name(os.environ, None, job.pid)
         self.superseded = False  # the job's ranks are watched, which tells more
         self.case: Case | None = None
-        self._progress = self._log.progress
+        # Taken only with the clock: a first step beside the start-up's idle time would be a hang.
+        self._reading = self._log.reading
         self._progress_at: float | None = None
-        self._steps = 0
         self._longest_pause = 0.0
         self._stopped = threading.Event()
         threads.start(self._follow)
@@ -45,17 +45,17 @@ class LogWorld:
             self.case.close("the job has ended" if self.job else "the log is no longer followed")
 
     def update(self, now: float, page_delay: Callable[[], float]) -> None:
-        log = self._log
+        before, log = self._reading, self._log.reading
+        self._reading = log
         if log.fault:
             self._desk.say_once(self.stderr, log.fault, f"{self._options.path}: {log.fault}")
-        if self._progress_at is None or log.progress != self._progress:
+        if self._progress_at is None or log.progress != before.progress:
             if self.case:
                 self.case.say(f"The log of {self.run} moves again")
                 self.case.close("the hang ended by itself")
-            elif self._progress_at is not None and self._steps:
+            elif self._progress_at is not None and before.steps:
                 self._longest_pause = max(self._longest_pause, now - self._progress_at)
-            self.case, self._progress, self._progress_at = None, log.progress, now
-            self._steps = log.steps
+            self.case, self._progress_at = None, now
             if self.job is None:  # it may have stood still since long before we came
                 self._progress_at -= log.idle_for
         rank = self.snapshot(now)
@@ -63,7 +63,7 @@ class LogWorld:
             self._open(rank, page_delay)
 
     def snapshot(self, now: float) -> Rank:
-        log = self._log
+        log = self._reading
         stalled = round(now - (now if self._progress_at is None else self._progress_at), 3)
         limit = max(self._settings.idle_limit, LEARNED_FACTOR * self._longest_pause)
         idle = stalled >= RUNNING_FOR and not self.superseded
@@ -89,10 +89,10 @@ class LogWorld:
         )
 
     def summary(self, rank: Rank) -> str:
-        total = f" of {self._log.total}" if self._log.total else ""
+        total = f" of {self._reading.total}" if self._reading.total else ""
         return (
             f"The log {self._options.path} has stood at step {rank.step}{total} for"
-            f" {name_seconds(rank.stalled)}; its last step line is: {self._log.last_line}"
+            f" {name_seconds(rank.stalled)}; its last step line is: {self._reading.last_line}"
         )
 
     def _open(self, rank: Rank, page_delay: Callable[[], float]) -> None:

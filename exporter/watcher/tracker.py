@@ -1,6 +1,7 @@
 """One rank over time: its state, and for how long it has made no progress."""
 
 import contextlib
+import math
 import os
 import signal
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -27,8 +28,10 @@ class Tracker:
         self.pid, self._cells = process.pid, reader.cells
         self.number = reader.facts.rank  # a candidate's is corrected from its siblings'
         self.state: State = "running"
+        self.has_stepped = bool(self._cells[board.STEPS])
         self.progress = self._cells[board.PROGRESS]
         self.progress_at = self.quiet_at = now
+        self.rested_at = -math.inf  # when it was last idle by design, during the present stall
         self.disconnected = False
         self.left = False  # it lives on, but is not to be watched
         self.cancelled = False
@@ -80,7 +83,9 @@ class Tracker:
         cells = self._cells
         cells[board.WATCHER_PID] = os.getpid()
         cells[board.WATCHER_BEAT] += 1
+        # What lowers a limit is read only here, and before the progress that comes with it.
         self.reader.refresh()
+        self.has_stepped = bool(cells[board.STEPS])
         self._carry_step_back()
         if cells[board.BEAT] != self._beat:
             self._beat, self._beat_at = cells[board.BEAT], now
@@ -88,6 +93,8 @@ class Tracker:
             self._progressed(now)
         if self.disconnected or now > self.progress_at:
             self._look(now, other_ranks, tcp_bytes)
+        if self.resting:
+            self.rested_at = now
 
     def ask_for_stacks(self) -> int:
         self._cells[board.STACKS_WANTED] += 1
@@ -185,7 +192,7 @@ class Tracker:
         self.progress_at = self.quiet_at = now
         self.state, self.worked, self._computing, self.trace_id = "running", False, False, ""
         self._entries, self._waits, self._threads, self._children = [], (), [], ()
-        self._waited_in = ()
+        self._waited_in, self.rested_at = (), -math.inf
         self._stacks_given = self._cells[board.STACKS_WANTED]  # those are of an earlier moment
         self._glanced_at = -1.0
         self.marks.clear()

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from exporter import board
 from exporter.diagnosis.diagnose import Finding, diagnose
 from exporter.diagnosis.model import GONE, Rank
 from exporter.diagnosis.waits import completed_by_a_peer
@@ -66,7 +65,7 @@ class World:
 
     def snapshots(self, now: float) -> list[Rank]:
         trackers = [tracker for _, tracker in sorted(self.trackers.items())]
-        started = any(tracker.reader.cells[board.STEPS] for tracker in trackers)
+        started = any(tracker.has_stepped for tracker in trackers)
         ending = any(
             now - tracker.quiet_at < TEARDOWN_SECONDS
             and (tracker.cancelled or (tracker.state == "dead" and tracker.reader.facts.supervised))
@@ -75,9 +74,10 @@ class World:
         ranks = [tracker.snapshot(now) for tracker in trackers]
         for tracker, rank in zip(trackers, ranks, strict=True):
             rank.run, rank.world, rank.world_size = self.key.run, self.key.world, self.size
-            rank.ending, rank.can_stall = ending, started and not tracker.resting
-            reader = tracker.reader
+            rank.ending, reader = ending, tracker.reader
             self._limits.apply(rank, reader.settings, started, reader.facts.phase_limit)
+            limit = rank.idle_limit if rank.quiet >= rank.idle_limit else rank.busy_limit
+            rank.can_stall = started and not tracker.resting and now - tracker.rested_at >= limit
         self._count_background_waits(ranks)
         return ranks
 

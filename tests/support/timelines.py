@@ -125,9 +125,9 @@ def run_promtool(promtool, *files):
     assert result.returncode == 0, (result.stdout + result.stderr)[-8000:]
 
 
-def check_rules(promtool, folder, interval, series, checks):
+def check_rules(promtool, folder, interval, series, checks, rules=ROOT / "rules/hang.rules.yml"):
     test = {
-        "rule_files": [str(ROOT / "rules" / f"{n}.rules.yml") for n in ("thresholds", "hang")],
+        "rule_files": [str(ROOT / "rules/thresholds.rules.yml"), str(rules)],
         "evaluation_interval": f"{interval}s",
         "group_eval_order": ["hang-exporter-thresholds", "hang-exporter"],
         "tests": [{"interval": f"{interval}s", "input_series": series, "promql_expr_test": checks}],

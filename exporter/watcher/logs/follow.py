@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from exporter.watcher.logs.lines import Line, Splitter
 from exporter.watcher.logs.options import LogError, LogOptions
@@ -14,8 +15,22 @@ MAX_LATE_POLLS = 10  # after so many that did not reach the end, skip to it
 _AFTER_SKIP = 1 << 12
 
 
+class Reading(NamedTuple):
+    """The public attributes of `LogSteps`, all as one poll left them."""
+
+    step: int | None = None
+    total: int | None = None
+    steps: int = 0
+    step_backs: int = 0
+    progress: int = 0
+    finished: bool = False
+    last_line: str = ""
+    fault: str = ""
+    idle_for: float = 0.0
+
+
 class LogSteps:
-    """`poll` updates the public attributes, which another thread may read."""
+    """`poll` updates the public attributes. Another thread may use only `reading`."""
 
     def __init__(self, options: LogOptions) -> None:
         self.step: int | None = None
@@ -27,6 +42,7 @@ class LogSteps:
         self.last_line = ""
         self.fault = ""
         self.idle_for = 0.0  # the age of the history that was found, until there is progress
+        self.reading = Reading()
 
         self._options = options
         self._source = Source(options.path)
@@ -49,6 +65,7 @@ class LogSteps:
             reason = error.strerror if isinstance(error, OSError) else str(error)
             known = isinstance(error, (OSError, LogError))
             self.fault = f"cannot read {self._options.path}: {reason if known else repr(error)}"
+        self.reading = Reading._make(getattr(self, name) for name in Reading._fields)
 
     def close(self) -> None:
         self._source.close()
@@ -130,5 +147,5 @@ class LogSteps:
             self.fault = reader.explain_no_step()
         if idle_for or reader.signs != self._signs:
             self.idle_for = idle_for
-        self.progress += reader.signs - self._signs  # last: readers take it as the signal
+        self.progress += reader.signs - self._signs
         self._signs = reader.signs
