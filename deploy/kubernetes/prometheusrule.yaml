@@ -52,13 +52,6 @@ spec:
             >= on (run, world, attempt, instance, host) group_left () hang:watcher:oldest_heartbeat))
     - record: hang:state:ranks
       expr: count by (run, world, state) (hang:rank:quiet_seconds)
-    - record: hang:job:quiet_seconds
-      expr: min by (run, world) (hang:rank:quiet_seconds{state!~"dead|finished"})
-    - record: hang:job:stalled_seconds
-      expr: |
-        min by (run, world) (pytorch_rank_stalled_seconds
-          and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat
-          unless on (run, world, rank) hang:rank:quiet_seconds{state=~"dead|finished"})
     - record: hang:job:ending
       expr: |
         max by (run, world)
@@ -123,6 +116,25 @@ spec:
             unless on (run, world, rank) (
               (hang:rank:awaited or hang:rank:quiet_seconds{state=~"dead|finished"})
               unless on (run, world, rank) hang:rank:in_phase)))
+    - record: hang:job:computing
+      expr: |
+        max by (run, world)
+          (pytorch_rank_computing == 1 and on (run, world, attempt, instance) hang:watcher:live)
+    - record: hang:rank:cannot_stall
+      expr: |
+        max by (run, world, attempt, instance, rank) (pytorch_rank_can_stall == 0
+          and on (run, world, attempt, instance, rank)
+          hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"})
+    - record: hang:job:stalled_seconds
+      expr: |
+        min by (run, world) (pytorch_rank_stalled_seconds
+          and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat
+          unless on (run, world, rank) hang:rank:quiet_seconds{state=~"dead|finished"})
+    - record: hang:job:quiet_seconds
+      expr: |
+        min by (run, world) (hang:rank:quiet_seconds{state!~"dead|finished"})
+          <= hang:job:stalled_seconds
+        or hang:job:stalled_seconds
     - record: hang:job:partly_silent
       expr: |
         max by (run, world) (hang:watcher:heard_at) - hang:job:missing_since >= 2 * max by (run, world) (hang:watcher:interval_seconds and hang:watcher:live)
@@ -166,10 +178,6 @@ spec:
     - record: hang:job:all_waiting
       expr: |
         hang:job:quiet_seconds >= hang:job:proof_seconds unless on (run, world) (hang:state:ranks{state=~"running|idle|busy|gil_held"} or hang:job:missing_ranks)
-    - record: hang:job:computing
-      expr: |
-        max by (run, world)
-          (pytorch_rank_computing == 1 and on (run, world, attempt, instance) hang:watcher:live)
     - record: hang:wait:suspect
       labels:
         cause: mismatch
@@ -232,9 +240,7 @@ spec:
         or on (run, world) label_replace(
           hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
           and on (run, world) hang:job:overdue
-          unless on (run, world) (hang:state:ranks{state=~"running|waiting"}
-            or (pytorch_rank_can_stall == 0 and on (run, world, attempt, instance, rank)
-                hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"})),
+          unless on (run, world) (hang:state:ranks{state=~"running|waiting"} or hang:rank:cannot_stall),
           "cause", "stalled", "", "")
     - record: hang:rank:site
       expr: |
