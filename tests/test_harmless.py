@@ -383,6 +383,7 @@ def test_what_a_signal_handler_raises_reaches_the_job_and_no_thread_of_ours_show
             except TimeoutError:
                 continue
             raise AssertionError(f"lost in trial {trial}")
+        dist.destroy_process_group()  # else torch can abort at exit, freeing the last tensor
     """
     with Job(tmp_path, script, 1, "plain", PATIENT) as job:
         job.ends_silently()
