@@ -128,7 +128,7 @@ class Rank:
     idle_limit: float = 30.0  # in force now: the start-up, learned or phase limit
     busy_limit: float = 1440.0
     computing: bool = False  # waiting, but it may be doing real work meanwhile
-    can_stall: bool = False  # it has made steps and is not idle by design
+    can_stall: bool = False  # it has made steps and has not lately idled by design
     ending: bool = False  # its job is being torn down
 
     # The rest is filled in only while the rank makes no progress, or for a dump.

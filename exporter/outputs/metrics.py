@@ -70,7 +70,7 @@ IDLE_LIMIT = _define("pytorch_rank_idle_limit_seconds", "gauge", "The idle limit
 BUSY_LIMIT = _define("pytorch_rank_busy_limit_seconds", "gauge", "The busy limit now in force.")
 COMPUTING = _define("pytorch_rank_computing", "gauge", "1 if it waits but may also be working.")
 CAN_STALL = _define(
-    "pytorch_rank_can_stall", "gauge", "1 if it has made steps and is not idle by design."
+    "pytorch_rank_can_stall", "gauge", "1 if it has made steps and has not lately idled by design."
 )
 ENDING = _define("pytorch_rank_ending", "gauge", "1 while its job is being torn down.")
 PHASE = _define("pytorch_rank_phase", "gauge", "The phase it is in. The value is the heartbeat.")

@@ -76,6 +76,7 @@ class World:
             rank.run, rank.world, rank.world_size = self.key.run, self.key.world, self.size
             rank.ending, reader = ending, tracker.reader
             self._limits.apply(rank, reader.settings, started, reader.facts.phase_limit)
+            # A rest counts towards both limits, so the one it has reached starts anew at its end.
             limit = rank.idle_limit if rank.quiet >= rank.idle_limit else rank.busy_limit
             rank.can_stall = started and not tracker.resting and now - tracker.rested_at >= limit
         self._count_background_waits(ranks)
