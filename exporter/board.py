@@ -49,7 +49,7 @@ OPS = (
  BARRIER, MONITORED_BARRIER, INIT, NEW_GROUP) = range(len(OPS))  # fmt: skip
 
 # A group is these cells, a latency histogram for each op, then a device-time histogram for each.
-POSITION, ISSUED, COMPLETED, USED_HISTOGRAMS, GROUP_HISTOGRAMS = range(5)
+POSITION, ISSUED, USED_HISTOGRAMS, GROUP_HISTOGRAMS = range(4)
 GROUP_CELLS = GROUP_HISTOGRAMS + 2 * len(OPS) * HISTOGRAM_CELLS
 GROUPS, MAX_GROUPS = WAIT_COUNTERS + MAX_WAIT_COUNTERS * WAIT_COUNTER.size // 8, 512
 
@@ -69,6 +69,7 @@ class Record(NamedTuple):
     exception: int
     thread: int
     issued_at: float
+    first_seq: int  # if it also stands for equal calls that have ended, from this position on
 
     @property
     def is_unread_bucket(self) -> bool:
@@ -76,7 +77,7 @@ class Record(NamedTuple):
         return self.state == BUCKET and not self.dtype
 
 
-RECORD = struct.Struct("10qQd")
+RECORD = struct.Struct("10qQdq")
 RECORD_CELLS = RECORD.size // 8
 RING, RING_RECORDS = GROUPS + MAX_GROUPS * GROUP_CELLS, 4096
 RING_END = RING + RING_RECORDS * RECORD_CELLS

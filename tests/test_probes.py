@@ -280,6 +280,26 @@ def test_a_refused_call_takes_no_position_and_rapid_calls_keep_their_line(tmp_pa
         assert incident["ranks"][0]["waits"][0]["seq"] == 50
 
 
+def test_tight_loops_are_counted_exactly_and_a_mismatch_after_them_is_found(tmp_path):
+    script = """
+        import exporter, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        exporter.step(1)
+        alone, _ = dist.new_subgroups(1)  # whose calls are quick enough to share a record
+        small, large = torch.ones(4), torch.ones(1 << 20)
+        for tensor in [small] * 3000 + [large] * 2 + [small] * 3000:
+            dist.all_reduce(tensor, group=alone)
+        for _ in range(200):
+            dist.all_reduce(small)
+        dist.broadcast(small, 1) if dist.get_rank() == 2 else dist.all_reduce(small)
+    """
+    with Job(tmp_path, script, 3, "plain", {"HANG_EXPORTER_IDLE_LIMIT": "30"}) as job:
+        incident = job.incident()
+        assert (incident["cause"], incident["culprits"]) == ("mismatch", [2])
+        assert [rank["waits"][0]["seq"] for rank in incident["ranks"]] == [201] * 3
+        job.sees({1: 6002}, COMPLETED, group="group[1]")
+
+
 def test_we_change_no_result_keep_no_tensor_and_add_no_graph_break(tmp_path):
     script = """
         import copy, pickle, random, weakref, torch, torch.distributed as dist

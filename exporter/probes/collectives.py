@@ -9,11 +9,8 @@ from exporter import board
 from exporter.probes import torch_api
 from exporter.probes.buckets import READ_WITHIN
 from exporter.probes.completion import Completions, DeviceQueue
-from exporter.probes.frames import is_the_jobs_own
 from exporter.probes.recorder import Call, Group, Recorder, shape
 from exporter.probes.sheet import describe
-
-RECORDED: dict[int, Any] = {}  # threads that are inside a call which needs no hook to record it
 
 
 class Tap:
@@ -91,9 +88,8 @@ class Tap:
         """A group that still has a hook when it is freed, after Python has ended, segfaults."""
         group, self.process_group = self.process_group, None
         if group is not None and torch_api.has_hooks():
-            if (self.open.keys() | RECORDED.keys()) - {
-                get_ident()
-            }:  # removing a hook takes no lock
+            inside = {*self.open, self._completions.lane.thread} - {0, get_ident()}
+            if inside:  # removing a hook takes no lock
                 torch_api.keep_forever(group)
             else:
                 torch_api.remove_hooks(group)
@@ -103,12 +99,12 @@ class Tap:
         op_of, tensors_of = torch_api.hook_op_reader(), torch_api.hook_tensors
         group, opened, poll_within = self.group, self.open, self._completions.poll_within
         issue_bucket, add_bucket = self._completions.buckets.issue, self._completions.buckets.add
-        backward = torch_api.backward_code()
+        backward, lane = torch_api.backward_code(), self._completions.lane
         if self.queue is not None:  # a device's Work must not be kept
             backward = None
 
         def before(args: Any) -> None:
-            if (thread := get_ident()) in RECORDED:
+            if (thread := get_ident()) == lane.thread:
                 return
             try:
                 try:
@@ -130,7 +126,7 @@ class Tap:
                 fault("collectives", error)
 
         def after(args: Any) -> None:
-            if (thread := get_ident()) in RECORDED:
+            if (thread := get_ident()) == lane.thread:
                 return
             try:
                 if (first_half := opened.get(thread)) and first_half[3] is not None:
@@ -143,53 +139,6 @@ class Tap:
                 fault("collectives", error)
 
         return before, after
-
-
-def shortcut(
-    original: Callable[..., Any],
-    plain_tensor: Any,
-    is_async: Callable[[Any], bool],
-    taps: dict[Any, Tap],
-    completions: Completions,
-) -> Callable[..., Any]:
-    """Record a blocking all-reduce on the host from its Python arguments.
-
-    Such a call can take as little as 20 µs, and merely reading a hook's arguments adds a quarter.
-    """
-    recorder, works, all_reduce = completions.recorder, completions.works, board.ALL_REDUCE
-    issue, find = recorder.issue, taps.get
-
-    # pybind11 tells this from a Python override by its name and its first argument.
-    def allreduce(self: Any, *args: Any, **kwargs: Any) -> Any:
-        thread = get_ident()
-        try:
-            tap, call = find(self), None
-            if tap and tap.queue is None and len(args) == 2 and not (kwargs or tap.open):
-                tensors, options = args
-                tensor: Any = tensors[0] if type(tensors) is list and len(tensors) == 1 else None
-                if type(tensor) is plain_tensor and tensor.is_cpu and not is_async(options):
-                    call = issue(tap.group, all_reduce, tensor.dtype, tensor.numel(), -1, True)
-        except Exception as error:  # another form of the call, which the hooks will see
-            if is_the_jobs_own(error):
-                raise
-            call = None
-        if call is None:
-            return original(self, *args, **kwargs)
-        RECORDED[thread] = call
-        try:
-            work = original(self, tensors, options)
-        except BaseException as error:
-            recorder.abandon(call, error)
-            raise
-        finally:
-            RECORDED.pop(thread, None)
-        if work is None:
-            recorder.complete(call)
-        else:
-            works[work] = call
-        return work
-
-    return allreduce
 
 
 def _is_in_torch(thread: int) -> bool:

@@ -45,11 +45,21 @@ class DeviceQueue:
     transfers_ended: int = 0
 
 
+@dataclass(slots=True)
+class Lane:
+    """Room for one call that takes the shortcut. Unlike a dictionary, it is all but free."""
+
+    thread: int = 0  # inside that call, which the hooks must leave alone
+    work: Any = None  # until it is awaited, which is nearly always at once
+    call: Any = None
+
+
 class Completions:
     def __init__(self, recorder: Recorder, poll_within: Callable[[float], None]) -> None:
         self.recorder, self._cells, self.poll_within = recorder, recorder.cells, poll_within
         self.buckets = Buckets(recorder)
         self.works: dict[Any, Call] = {}  # of host backends, until they end or are awaited
+        self.lane = Lane()
         self._results: dict[Call, Any] = {}  # better evidence than the Work, where there is some
         self._unheard: list[Call] = []
         self.queues: dict[Group, DeviceQueue] = {}
@@ -79,10 +89,12 @@ class Completions:
 
     def wrap_wait(self, original: Callable[..., Any]) -> Callable[..., Any]:
         take, cells, complete = self.works.pop, self._cells, self.recorder.complete
-        awaited = board.AWAITED
+        awaited, lane, clear_lane = board.AWAITED, self.lane, self._clear_lane
 
         # pybind11 tells this from a Python override by its name and its first argument.
         def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if self is lane.work:
+                clear_lane()
             call = take(self, None)
             if call is None:
                 return original(self, *args, **kwargs)
@@ -98,7 +110,7 @@ class Completions:
                 fault("collectives", error)
             return ended
 
-        interrupted, fault = self._wait_raised, self.recorder.sheet.fault
+        interrupted, fault = self.wait_raised, self.recorder.sheet.fault
         return wait
 
     def poll(self, *, status: bool = True) -> float:
@@ -115,7 +127,7 @@ class Completions:
     def on_step(self) -> None:
         if self.buckets.unread:
             self.buckets.on_step()
-        if self.works or self.queues:
+        if self.works or self.queues or self.lane.work is not None:
             self.poll(status=False)
         while self._unheard:
             self.recorder.complete(self._unheard.pop())
@@ -123,6 +135,7 @@ class Completions:
     def forget(self, group: Group) -> None:
         """The group is being destroyed, so nothing of it is pending any more."""
         self.poll()
+        self._clear_lane()
         self.queues.pop(group, None)
         for work, call in list(self.works.items()):
             if call[1] is group:
@@ -135,7 +148,7 @@ class Completions:
         if self._polling.acquire(timeout=0.2):
             self._polling.release()
 
-    def _wait_raised(
+    def wait_raised(
         self, work: Any, call: Call, state: int, error: BaseException, timed: bool
     ) -> None:
         with self.recorder.sheet.guard("collectives"):
@@ -167,7 +180,13 @@ class Completions:
                 self._follow(call, work)
         return latest_ends
 
+    def _clear_lane(self) -> None:
+        lane = self.lane
+        if lane.work is not None:
+            self.works[lane.work], lane.work = lane.call, None
+
     def _poll_hosts(self) -> float:
+        self._clear_lane()
         youngest, latest_ends = None, self._follow_buckets()
         earlier, now = self._polled_at, time.monotonic()
         self._polled_at = now

@@ -18,6 +18,7 @@ _MAX_CACHED = 1024
 _MAX_THREADS = 64
 STACK_LIFE = board.HEAP.size // 2  # bytes stored after a stack, before it is stored anew
 THREAD_PREFIX = "hang-exporter"
+handled_exception = getattr(sys, "exception", lambda: sys.exc_info()[1])  # new in Python 3.11
 
 
 def walk(frame: FrameType | None) -> list[tuple[str, int, str]]:

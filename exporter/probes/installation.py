@@ -7,8 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from exporter.probes import torch_api
-from exporter.probes.collectives import RECORDED, shortcut
+from exporter.probes import shortcut, torch_api
 from exporter.probes.imports import AfterImport
 from exporter.probes.link import HostWatcher, allow_tracing
 from exporter.probes.probe import Probe
@@ -54,7 +53,7 @@ class Installation:
                 torch_api.intercept_operators(
                     self._kernels,
                     lambda name: self.probe.groups.taps.get(name),
-                    RECORDED,
+                    lambda: self.probe.completions.lane.thread,
                     lambda feature, error: self.probe.sheet.fault(feature, error),
                 )
         with guard("this rank"):
@@ -91,12 +90,12 @@ class Installation:
         with guard("process groups"):
             torch_api.watch_groups(patches, probe.groups)
             probe.has_groups = True
+        taps, completions = probe.groups.taps_by_object, probe.completions
         with guard("waits for collectives"):
-            torch_api.watch_waits(patches, probe.completions.wrap_wait)
+            torch_api.watch_waits(patches, partial(shortcut.wrap_wait, completions=completions))
         with guard("all-reduces cheaply"):
-            taps, completions = probe.groups.taps_by_object, probe.completions
             torch_api.watch_all_reduce(
-                patches, partial(shortcut, taps=taps, completions=completions)
+                patches, partial(shortcut.wrap_all_reduce, taps=taps, completions=completions)
             )
         with guard("coalesced collectives"):
             torch_api.watch_coalescing(patches, probe.coalescing_started, probe.coalescing_ended)

@@ -1,6 +1,5 @@
 """The hot path: writes each operation's issue and end to the board."""
 
-import sys
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import cycle
@@ -12,7 +11,6 @@ from exporter import board
 from exporter.board import (
     AWAITED,
     BUCKETS,
-    COMPLETED,
     DONE,
     IN_FLIGHT,
     INIT,
@@ -24,15 +22,17 @@ from exporter.board import (
     RING_END,
     SUMS,
 )
-from exporter.probes.frames import CallStacks, is_the_jobs_own
+from exporter.probes.frames import CallStacks, handled_exception, is_the_jobs_own
 from exporter.probes.sheet import Sheet, describe
 
 # A blocking call that follows another this closely has no stack taken at issue. Should it get
 # stuck, its thread is still inside it, and the watcher takes the stack from there.
-_RAPID = 0.00025
-_QUICKEST = BUCKETS[0]
+RAPID = 0.00025
+QUICKEST = BUCKETS[0]
 _pack_record = board.RECORD.pack_into
-_SEQ, _ISSUED_AT = map(board.Record._fields.index, ("seq", "issued_at"))
+SEQ, ISSUED_AT, _FIRST_SEQ, _STACK, _EXCEPTION = map(
+    board.Record._fields.index, ("seq", "issued_at", "first_seq", "stack", "exception")
+)
 _UNSIZED = (board.ALL_TO_ALL,)
 
 
@@ -78,6 +78,8 @@ class Recorder:
         now = monotonic()
         cells = self.cells
         base = group.base
+        rapid = blocking and now - self.last_issue < RAPID
+        self.last_issue = now
         if op >= INIT:
             seq = 0
         else:
@@ -89,19 +91,26 @@ class Recorder:
         at = next(self._records)
         if cells[at] >= IN_FLIGHT:
             at = self._free_record()
-        if not (blocking and now - self.last_issue < _RAPID):
+        if not rapid:
             stack = stack or self.stacks.capture()
-        self.last_issue = now
-        handled = sys.exc_info()[1]
+        handled = handled_exception()
         exception = 0 if handled is None else self.sheet.board.store(describe(handled))
         code = self._dtypes.get(dtype)
         _pack_record(
             self._memory, at * 8, AWAITED, 0, group.number, op, seq,
             self._add_dtype(dtype) if code is None else code, size,
             group.members[root] if 0 <= root < len(group.members) else -1,
-            stack, exception, get_ident(), now,
+            stack, exception, get_ident(), now, 0,
         )  # fmt: skip
         return at, group, op, now
+
+    def allow_repeats(self, call: Call) -> bool:
+        """Let its record stand for later, equal calls too, unless it says where it came from."""
+        cells, at = self.cells, call[0]
+        if cells[at + _STACK] or cells[at + _EXCEPTION]:
+            return False
+        cells[at + _FIRST_SEQ] = cells[at + SEQ]
+        return True
 
     def copy(self, call: Call) -> bytes:
         """Its record, without a state, for `issue_copy`."""
@@ -117,8 +126,8 @@ class Recorder:
         if cells[at] >= IN_FLIGHT:
             at = self._free_record()
         self._memory[at * 8 : (at + RECORD_CELLS) * 8] = record
-        cells[at + _SEQ] = seq
-        self.reals[at + _ISSUED_AT] = now
+        cells[at + SEQ] = seq
+        self.reals[at + ISSUED_AT] = now
         cells[at] = AWAITED  # last, since it tells a reader that the rest is there
         return at, group, op, now
 
@@ -134,7 +143,7 @@ class Recorder:
         }
         if op <= RECV:
             self.cells[group.base + board.POSITION] -= 1
-            self.cells[at + _SEQ] = -1
+            self.cells[at + SEQ] = -1
         for name, value in details.items():
             self.cells[at + board.Record._fields.index(name)] = value
         return at, group, op, issued_at
@@ -147,18 +156,16 @@ class Recorder:
         cells[PROGRESS] += 1
         if op < INIT and group.base:
             cell = group.histograms[op] or self.histogram(group, op)
-            if seconds > _QUICKEST:
+            if seconds > QUICKEST:
                 cell += bisect_left(BUCKETS, seconds)
             self.reals[cell + SUMS] += seconds
             cells[cell] += 1
-            cells[group.base + COMPLETED] += 1
 
     def fail(self, call: Call, reason: str, *, in_call: bool = False) -> None:
         """`in_call`: this thread is still inside the call, so its stack can be taken now."""
         at = call[0]
-        stack = at + board.Record._fields.index("stack")
-        if in_call and not self.cells[stack]:
-            self.cells[stack] = self.stacks.capture()
+        if in_call and not self.cells[at + _STACK]:
+            self.cells[at + _STACK] = self.stacks.capture()
         self.cells[at + 1] = self.sheet.board.store(reason)
         self.cells[at] = board.FAILED
         self.cells[board.FAILURES] += 1
@@ -173,7 +180,11 @@ class Recorder:
     def retract(self, call: Call) -> None:
         """The backend refused the call, so it took no position in its group."""
         at, group, op, _ = call
-        self.cells[at] = 0
+        if 0 < self.cells[at + _FIRST_SEQ] < self.cells[at + SEQ]:  # the calls before it stand
+            self.cells[at + SEQ] -= 1
+            self.cells[at] = DONE
+        else:
+            self.cells[at] = 0
         if RECV < op < INIT and group.base:
             self.cells[group.base + board.POSITION] -= 1
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from exporter import board
@@ -139,6 +139,21 @@ class Reader:
                     found.append(Entry(self._operation(record, names[record.group], now), record))
         return sorted(found, key=lambda entry: entry.record.issued_at)
 
+    def history(self) -> list[Entry]:
+        """Oldest first. Repeats of a call get the age of the last, and as many as fill the ring."""
+        found, room = [], board.RING_RECORDS
+        for entry in reversed(self.entries(board.DONE)):
+            found.append(entry)
+            if (first := entry.record.first_seq) > 0:
+                seqs = range(entry.record.seq - 1, first - 1, -1)[:room]
+                room -= len(seqs)
+                for seq in seqs:
+                    record = entry.record._replace(state=board.DONE, seq=seq, stack=0, error=0)
+                    found.append(
+                        Entry(replace(entry.operation, seq=seq, stack=(), error=""), record)
+                    )
+        return found[::-1]
+
     def threads(self) -> list[Thread]:
         """As the rank's own thread last saw them."""
         return [
@@ -172,7 +187,6 @@ class Reader:
 
     def _group(self, facts: GroupFacts) -> Group:
         base = board.GROUPS + facts.slot * board.GROUP_CELLS
-        completed = self.cells[base + board.COMPLETED]  # first, so that it never exceeds `issued`
         used, count = self.cells[base + board.USED_HISTOGRAMS], len(board.OPS)
         first = base + board.GROUP_HISTOGRAMS
         latency, device_time = (
@@ -183,6 +197,8 @@ class Reader:
             }
             for start in (0, count)
         )
+        # Read before `issued`, so that it never exceeds that.
+        completed = sum(sum(histogram.counts) for histogram in latency.values())
         return Group(
             facts.name, facts.members, self.cells[base + board.POSITION],
             self.cells[base + board.ISSUED], completed, facts.timeout, latency, device_time,

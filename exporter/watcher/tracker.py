@@ -154,7 +154,7 @@ class Tracker:
         return pending.holding(self._entries, self.stack)
 
     def history(self) -> tuple[Operation, ...]:
-        return tuple(entry.operation for entry in self._with_stacks(self.reader.entries(1)))
+        return tuple(entry.operation for entry in self._with_stacks(self.reader.history()))
 
     def may_miss_completions(self, now: float) -> bool:
         """Its own thread cannot run to record them."""

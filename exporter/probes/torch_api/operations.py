@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import json
 import sys
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from operator import attrgetter
 from threading import get_ident
@@ -38,6 +38,7 @@ class Observer(Protocol):
 
 
 Find = Callable[[str], Observer | None]  # by torch's name for the group
+Recorded = Callable[[], int]  # the thread whose call is on the board already
 
 
 def _op(spelling: str) -> int | None:
@@ -85,7 +86,7 @@ def barrier_is_on_cpu(args: Any) -> bool:
 
 
 def intercept_operators(
-    patches: Patches, find: Find, recorded: Container[int], fault: Callable[[str, Exception], None]
+    patches: Patches, find: Find, recorded: Recorded, fault: Callable[[str, Exception], None]
 ) -> None:
     """Put a kernel before each c10d operator that passes no hook: all of them on an older torch."""
     library = torch().library.Library("c10d", "IMPL")
@@ -107,7 +108,7 @@ _OPERATORS = (
 
 
 def _kernel(
-    operator: Any, op: int, find: Find, recorded: Container[int], fault: Callable[..., None]
+    operator: Any, op: int, find: Find, recorded: Recorded, fault: Callable[..., None]
 ) -> Function:
     names = [argument.name for argument in operator._schema.arguments]
     group_at = names.index("process_group")
@@ -121,7 +122,7 @@ def _kernel(
     redispatch = operator._handle.redispatch_boxed
 
     def kernel(keyset: Any, *args: Any) -> Any:
-        if get_ident() in recorded:
+        if get_ident() == recorded():
             return redispatch(keyset.remove(backend_select), *args)
         observer = None
         try:
