@@ -14,6 +14,7 @@ class Alarm:
 
     def __init__(self) -> None:
         self._libc = ctypes.PyDLL(None, use_errno=True)
+        self._set_timer = ctypes.PyDLL(None).timerfd_settime  # saving errno would take time
         self._poller: select.poll | None = None
         self._descriptor = -1
         self._settings: dict[float, bytes] = {}  # of the few delays that are asked for
@@ -30,7 +31,7 @@ class Alarm:
         """Under a second; 0 clears it. False if the job has closed or reused its descriptor."""
         if (setting := self._settings.get(seconds)) is None:
             setting = self._settings[seconds] = _TIMER_SETTING.pack(0, 0, 0, int(seconds * 1e9))
-        return not self._libc.timerfd_settime(self._descriptor, 0, setting, None)
+        return not self._set_timer(self._descriptor, 0, setting, None)
 
     def wait(self, timeout: float) -> None:
         if self._poller is None:

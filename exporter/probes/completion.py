@@ -120,7 +120,11 @@ class Completions:
         try:
             if self._closed:
                 return float("inf")
-            return min(self._poll_hosts(), self._poll_devices(status))
+            delay = self._poll_hosts()
+            if self.queues:
+                self._poll_devices(status)
+                return min(delay, _DEVICE_POLL)
+            return delay
         finally:
             self._polling.release()
 
@@ -239,7 +243,7 @@ class Completions:
         seq = self._cells[call[0] + board.Record._fields.index("seq")]
         return not call[1].base or self._cells[call[1].base + board.POSITION] > seq
 
-    def _poll_devices(self, with_status: bool) -> float:
+    def _poll_devices(self, with_status: bool) -> None:
         busy = [queue for queue in list(self.queues.values()) if queue.items]
         classic = with_status and any(queue.status_key for queue in busy)
         # Count first: the status says nothing of what is queued after it was read.
@@ -250,7 +254,6 @@ class Completions:
             self._poll_queue(queue, [queue.items.popleft() for _ in range(length)], status)
             if classic and queue.status_key and status is None:
                 queue.status_key = None  # the flight recorder is off
-        return _DEVICE_POLL if self.queues else float("inf")
 
     def _poll_queue(
         self, queue: DeviceQueue, items: list[_Queued], status: torch_api.Status | None
