@@ -221,3 +221,10 @@ def test_a_second_thread_is_left_to_the_hooks_while_the_first_is_inside_its_call
     rig.streak(5)
     rig.wait(rig.issue(meanwhile))
     assert (rig.counts(), lane.thread) == ((6, 6, 6), 0)
+
+
+def test_a_ruined_board_costs_a_warning_and_raises_nothing_into_a_wait(rig, capsys):
+    rig.streak(5)
+    rig.sheet.cells[board.PROGRESS] = (1 << 63) - 1
+    assert rig.wait(rig.issue()) is True
+    assert "cannot record collectives" in capsys.readouterr().err

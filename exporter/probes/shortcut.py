@@ -126,16 +126,19 @@ def wrap_wait(original: Function, completions: Completions) -> Function:
             completions.wait_raised(self, call, AWAITED, error, timed=False)
             raise
         at, group, op, issued_at = call
-        if not (cell := group.histograms[op]) or not group.base:
-            recorder.complete(call)
-            return ended
-        seconds, cells = monotonic() - issued_at, recorder.cells
-        cells[at] = DONE
-        cells[PROGRESS] += 1
-        if seconds > QUICKEST:
-            cell += bisect_left(BUCKETS, seconds)
-        recorder.reals[cell + SUMS] += seconds
-        cells[cell] += 1
+        try:
+            if (cell := group.histograms[op]) and group.base:  # `Recorder.complete`, without a call
+                seconds, cells = monotonic() - issued_at, recorder.cells
+                cells[at] = DONE
+                cells[PROGRESS] += 1
+                if seconds > QUICKEST:
+                    cell += bisect_left(BUCKETS, seconds)
+                recorder.reals[cell + SUMS] += seconds
+                cells[cell] += 1
+            else:
+                recorder.complete(call)
+        except Exception as error:
+            recorder.sheet.fault("collectives", error)
         return ended
 
     return wait
