@@ -17,7 +17,7 @@ from exporter import board
 from exporter.probes import torch_api
 from exporter.probes.buckets import Buckets
 from exporter.probes.frames import is_the_jobs_own
-from exporter.probes.recorder import Call, Group, Recorder
+from exporter.probes.recorder import SEQ, Call, Group, Recorder
 from exporter.probes.sheet import describe
 
 FASTEST_POLL, _DEVICE_POLL = 0.004, 0.1
@@ -240,7 +240,7 @@ class Completions:
 
     def _overtaken(self, call: Call) -> bool:
         """Whether its group has issued another collective since."""
-        seq = self._cells[call[0] + board.Record._fields.index("seq")]
+        seq = self._cells[call[0] + SEQ]
         return not call[1].base or self._cells[call[1].base + board.POSITION] > seq
 
     def _poll_devices(self, with_status: bool) -> None:

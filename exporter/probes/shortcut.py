@@ -7,6 +7,7 @@ of equal calls, each takes over the record of the one before it, and calls no fu
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import dataclass
 from threading import get_ident
 from time import monotonic
 from typing import Any
@@ -16,20 +17,19 @@ from exporter.probes.collectives import Tap
 from exporter.probes.completion import Completions
 from exporter.probes.frames import handled_exception, is_the_jobs_own
 from exporter.probes.recorder import ISSUED_AT, QUICKEST, RAPID, SEQ, Call
+from exporter.probes.torch_api.patches import Function
 
-Function = Callable[..., Any]
 
-
+@dataclass(slots=True)
 class _Last:
     """The last call whose record may be taken over."""
 
-    __slots__ = ("dtype", "issued_at", "nbytes", "record", "tap", "thread")
-
-    def __init__(self) -> None:
-        self.tap: Any = None
-        self.dtype: Any = None
-        self.nbytes = self.thread = self.record = 0
-        self.issued_at = -1.0
+    tap: Any = None
+    dtype: Any = None
+    nbytes: int = 0
+    thread: int = 0
+    record: int = 0
+    issued_at: float = -1.0
 
 
 def wrap_all_reduce(
