@@ -160,7 +160,7 @@ def test_a_large_hung_job_reads_right_and_draws_few_lines(tmp_path):
         server.hung_at = time.time()
         wait_for(lambda: lasting_pages(source) == 2, "the pages")
 
-        moment = source.next_good_scrape()
+        moment = source.next_whole_moment()
         fleet = View(source, "fleet", at=moment)
         counts = [fleet.number(title) for title in ("Hung jobs", "Ranks held", "Jobs watched")]
         assert counts == [2, SIZE + 3, 3]

@@ -150,10 +150,20 @@ class Prometheus(Server):
         result = self.api("query", {"query": expression} | ({"time": at} if at else {}))["result"]
         return [(each["metric"], float(each["value"][1])) for each in result]
 
-    def next_good_scrape(self):
-        """Its time. On a busy machine a scrape can time out, which hides all of its series."""
-        good = f"min(timestamp(up)) > {time.time()} and min(up) == 1"
-        return wait_for(lambda: self.query(good), "a scrape that succeeds")[0][1]
+    def next_whole_moment(self):
+        """The time of a scrape at which both the scraped and the recorded series are there.
+
+        On a busy machine a scrape can time out. That hides all of its series, and what the rules
+        record from them stays hidden until they have run after a good one.
+        """
+        latest = f"min(timestamp(up)) > {time.time()}"
+        recorded = "count(hang:state:ranks) and count(hang:job:step)"  # one from each rule group
+        whole = f"min(min_over_time(up[3s])) == 1 and {recorded}"
+
+        def found():
+            return next((at for _, at in self.query(latest) if self.query(whole, at)), None)
+
+        return wait_for(found, "scrapes that succeed, and the rules' results from them")
 
     def alerts(self, name=None):
         """The alerts that fire now, each with `labels` and `annotations`."""
