@@ -54,6 +54,7 @@ def test_a_warning_about_a_busy_rank_ends_nothing(tmp_path):
         while dist.get_rank() == 0 and not os.path.exists("go"):
             pass
         dist.barrier()
+        dist.destroy_process_group()
     """
     flags = [*TERMINATE, "--on-hang-exec", "touch ran"]
     with Job(tmp_path, script, 2, "plain", PATIENT | QUICK, run_args=flags) as job:

@@ -105,6 +105,7 @@ def test_a_bucket_that_is_stuck_between_the_hooks_gets_its_size(tmp_path):
     script = f"""{TRAINING}
         dist.group.WORLD.register_pre_hook(1 << 40, lambda _: gate.wait())
         step()
+        dist.destroy_process_group()
     """
     with Job(tmp_path, script, 1, "plain", PATIENT) as job:
         job.at_gate()

@@ -336,6 +336,7 @@ def test_we_change_no_result_keep_no_tensor_and_add_no_graph_break(tmp_path):
         dist.barrier()
         if dist.get_rank() == 0:
             print("result", losses, compiled, random.random())
+        dist.destroy_process_group()
     """
     results = []
     for wrapped in (False, True):

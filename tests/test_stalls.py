@@ -52,6 +52,7 @@ def test_an_upload_is_work(tmp_path):
                     store.sendall(bytes(100_000))
                     time.sleep(0.25)
         dist.barrier()
+        dist.destroy_process_group()
         """
         with Job(tmp_path, script, 2, "plain", LIMIT) as job:
             assert job.wait() == 0
@@ -90,6 +91,7 @@ def test_a_job_that_is_suspended_and_resumed_is_no_hang(tmp_path, with_watcher):
             if go:
                 break
             time.sleep(0.05)
+        dist.destroy_process_group()
     """
     with Job(tmp_path, script, 2, "plain", LIMIT) as job:
         job.until(lambda: len(job.by_rank("pytorch_step")) == 2, "both ranks")

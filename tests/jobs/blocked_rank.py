@@ -13,3 +13,4 @@ for step in range(1, 41):
     dist.all_reduce(torch.ones(4))  # waits
     exporter.step(step)
 gate.wait("end")
+dist.destroy_process_group()  # or torch may abort, when the gate is open already
