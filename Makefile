@@ -19,7 +19,7 @@ test-slow: .venv/.dev servers
 
 # The probe tests, with the ranks on an older torch: make test-torch TORCH=2.13
 test-torch: .venv/.dev old-torch
-	HANG_EXPORTER_TEST_PYTHON=$(OLD_PYTHON) $(BIN)/pytest -n 2 tests/test_probes.py
+	HANG_EXPORTER_TEST_PYTHON=$(OLD_PYTHON) $(BIN)/pytest -n 2 tests/probes/test_probes.py
 
 # Every scenario alone, with its time to detect.
 scenarios: .venv/.installed

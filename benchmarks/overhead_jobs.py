@@ -48,7 +48,7 @@ def set_installed(wanted):
         exporter.uninstall()
         return
     exporter.install(prometheus_port=0)
-    cells = exporter._installation.probe.sheet.cells
+    cells = exporter._installation.probe.writer.cells
     while cells[exporter.board.WATCHER_BEAT] < 1:  # the watcher's start is not measured here
         time.sleep(0.002)
 
@@ -180,7 +180,7 @@ def growth():
 
     one_rank()
     set_installed(True)
-    cells, found = sys.modules["exporter"]._installation.probe.sheet.cells, {}
+    cells, found = sys.modules["exporter"]._installation.probe.writer.cells, {}
     for name, action, times in (("collectives", all_reduce, 10**6), ("groups", make_group, 1000)):
         timed(action, times)  # the ring and the heap fill once
         time.sleep(3)

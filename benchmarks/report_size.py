@@ -10,8 +10,8 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from exporter.cli.report_files import load
 from exporter.outputs.files import save
+from exporter.readers.incident_files import load
 
 SAMPLE = Path(__file__).parents[1] / "tests" / "data" / "format-v1" / "incident-loader.json"
 

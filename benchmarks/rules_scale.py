@@ -26,7 +26,7 @@ import yaml
 from prometheus_client.utils import floatToGoString
 
 from exporter.board import BUCKETS
-from exporter.diagnosis.model import Group, Histogram, Operation, Rank, WaitCounter
+from exporter.model.snapshots import Group, Histogram, Operation, Rank, WaitCounter
 from exporter.outputs.metrics import samples
 from exporter.outputs.prometheus import render
 from exporter.ranges import format_ranks

@@ -10,7 +10,7 @@ from grafana_foundation_sdk.models.common import DataSourceRef
 PROMETHEUS = DataSourceRef(type_val="prometheus", uid="${datasource}")
 TRACE_STORES = ("jaeger", "tempo")
 
-Link = dict[str, str]
+WatcherLink = dict[str, str]
 
 
 def board(name: str, description: str, since: str) -> dashboard.Dashboard:
@@ -61,7 +61,7 @@ def worlds() -> dashboard.QueryVariable:
     )
 
 
-def to_trace(store: str) -> Link:
+def to_trace(store: str) -> WatcherLink:
     """Opens a table row's trace in Explore, from the data source in the variable `store`."""
     source = f"${{{store}}}"
     query = {"refId": "A", "datasource": {"type": store, "uid": source}}
@@ -75,7 +75,7 @@ def to_trace(store: str) -> Link:
     return {"title": f"Stack dump in {store.title()}", "url": url}
 
 
-def _to(name: str, *labels: str) -> Link:
+def _to(name: str, *labels: str) -> WatcherLink:
     """Opens another dashboard on a table row's labels."""
     values = "".join(f"&var-{label}=${{__data.fields.{label}:percentencode}}" for label in labels)
     url = f"/d/hang-exporter-{name}?${{__url_time_range}}&${{datasource:queryparam}}{values}"

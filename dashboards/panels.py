@@ -18,7 +18,7 @@ from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.heatmap import HeatmapColorMode
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat, QueryEditorMode
 
-from dashboards.navigation import PROMETHEUS, Link
+from dashboards.navigation import PROMETHEUS, WatcherLink
 
 MAX_POINTS = 200  # Prometheus holds points x series in memory, and a job can have 16,384 ranks
 BUCKET_POINTS = 100  # a histogram has many series a node
@@ -72,7 +72,7 @@ def rows(
     labels: Sequence[str],
     values: Mapping[str, tuple[str, str]] | str,
     *,
-    links: Mapping[str, Sequence[Link]] | None = None,
+    links: Mapping[str, Sequence[WatcherLink]] | None = None,
     width: int = 24,
     height: int = 7,
 ) -> table.Panel:

@@ -20,14 +20,14 @@ if TYPE_CHECKING:
     import socket
 
     from exporter.probes.installation import Installation
-    from exporter.watcher.bridge import Bridge
+    from exporter.watcher.export.job_providers import JobProviders
 
 __all__ = ["SettingError", "install", "phase", "step", "uninstall", "wait_counter"]
 
 Duration = float | str | timedelta
 _lock = threading.RLock()
 _installation: "Installation | None" = None
-_bridge: "Bridge | None" = None
+_providers: "JobProviders | None" = None
 _given: dict[str, object] = {}
 _warned: set[str] = set()
 
@@ -56,7 +56,7 @@ def install(
     An argument wins over its environment variable. A bad argument raises `SettingError`; nothing
     else that goes wrong, now or later, raises.
     """
-    global _installation, _bridge
+    global _installation, _providers
     given = {
         name: value
         for name, value in locals().items()
@@ -80,29 +80,29 @@ def install(
                 _installation = Installation(settings, _host_watcher)
             else:
                 _installation.probe.configure(settings)
-            if _bridge is None and (meter_provider is not None or tracer_provider is not None):
-                from exporter.watcher.bridge import Bridge
+            if _providers is None and (meter_provider is not None or tracer_provider is not None):
+                from exporter.watcher.export.job_providers import JobProviders
 
-                _bridge = Bridge(_own_board, meter_provider, tracer_provider)
+                _providers = JobProviders(_own_board, meter_provider, tracer_provider)
         except Exception as error:
             _warn_once(f"cannot watch this process: {type(error).__name__}: {error}")
 
 
 def uninstall() -> None:
     """Undo `install()`. Call it while no collective is running on another thread."""
-    global _installation, _bridge
+    global _installation, _providers
     with _lock:
-        for part in (_bridge, _installation):
+        for part in (_providers, _installation):
             if part is not None:
                 part.close()
-        _installation = _bridge = None
+        _installation = _providers = None
         _given.clear()
 
 
 def step(n: int) -> None:
     """Say that the job is at step `n`. From then on, optimizer steps are no longer counted."""
     if _installation is not None and not _is_compiling():
-        with _installation.probe.sheet.guard("steps"):
+        with _installation.probe.writer.guard("steps"):
             _installation.probe.steps.tell(operator.index(n))
 
 
@@ -113,7 +113,7 @@ def phase(name: str, limit: Duration) -> Iterator[None]:
     if _installation is None or _is_compiling():
         yield
     else:
-        with _installation.probe.sheet.phase(str(name), seconds):
+        with _installation.probe.writer.phase(str(name), seconds):
             yield
 
 
@@ -123,7 +123,7 @@ def wait_counter(name: str) -> Iterator[None]:
     if _installation is None or _is_compiling():
         yield
     else:
-        with _installation.probe.sheet.wait_counter(str(name)):
+        with _installation.probe.writer.wait_counter(str(name)):
             yield
 
 
@@ -133,7 +133,7 @@ def _is_compiling() -> bool:
 
 
 def _warn_once(message: str) -> None:
-    from exporter.probes.sheet import warn
+    from exporter.probes.board_writer import warn
 
     if message not in _warned:
         _warned.add(message)
@@ -142,7 +142,7 @@ def _warn_once(message: str) -> None:
 
 def _own_board() -> int | None:
     probe = _installation.probe if _installation else None
-    return probe.sheet.descriptor.number if probe and probe.link else None
+    return probe.writer.descriptor.number if probe and probe.link else None
 
 
 def _host_watcher(listener: "socket.socket", orders: dict[str, Any]) -> None:

@@ -9,21 +9,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from exporter import board
-from exporter.diagnosis.codec import decode, encode
-from exporter.diagnosis.model import Frame, Group, Incident, Operation, Rank
+from exporter.diagnosis.origins import Roots, to_stack
 from exporter.diagnosis.stacks import idle_by_design, library_frame, merge_stacks, site_frame
+from exporter.model.codec import decode, encode
+from exporter.model.snapshots import Frame, Group, Incident, Operation, Rank
 from exporter.outputs import files, text
 from exporter.probes import completion
+from exporter.probes.board_writer import BoardWriter
 from exporter.probes.completion import Completions
 from exporter.probes.recorder import Group as PlaceOnBoard
 from exporter.probes.recorder import Recorder
-from exporter.probes.sheet import Sheet
 from exporter.ranges import format_ranks, parse_ranks
 from exporter.settings import Settings
-from exporter.watcher.activity import Usage, judge
-from exporter.watcher.control import TorchCounters
-from exporter.watcher.limits import Limits
-from exporter.watcher.origins import Roots, to_stack
+from exporter.watcher.sources.torch_handlers import TorchCounters
+from exporter.watcher.state.activity import Usage, judge
+from exporter.watcher.state.limits import Limits
 from tests.support.layouts import Layout
 
 seeded = settings(derandomize=True, deadline=None)
@@ -192,8 +192,8 @@ def test_a_rank_that_is_starved_of_cpu_is_working_but_a_delayed_poll_loop_is_not
 
 
 def test_a_polled_collective_ends_halfway_between_the_last_two_polls(monkeypatch):
-    sheet, work = Sheet(), Mock(**{"is_completed.return_value": False})
-    recorder, group = Recorder(sheet), PlaceOnBoard(1, 0, "default_pg", range(2))
+    writer, work = BoardWriter(), Mock(**{"is_completed.return_value": False})
+    recorder, group = Recorder(writer), PlaceOnBoard(1, 0, "default_pg", range(2))
     completions = Completions(recorder, poll_within=Mock())
     call = recorder.issue(group, board.ALL_REDUCE, None, 4, -1, False)
     completions.on_host(call, work)
@@ -203,5 +203,5 @@ def test_a_polled_collective_ends_halfway_between_the_last_two_polls(monkeypatch
     age, work.is_completed.return_value = 1.2, True
     completions.poll()
     sums = group.histograms[board.ALL_REDUCE] + board.SUMS
-    assert sum(sheet.reals[sums : sums + len(board.BUCKETS) + 1]) == pytest.approx(1.1)
-    sheet.abandon()
+    assert sum(writer.reals[sums : sums + len(board.BUCKETS) + 1]) == pytest.approx(1.1)
+    writer.abandon()

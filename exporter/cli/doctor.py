@@ -11,15 +11,16 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from exporter import board, settings, spawn
+from exporter.diagnosis.origins import Roots
 from exporter.outputs import otlp_settings
 from exporter.outputs.text import printable
 from exporter.settings import Settings
-from exporter.watcher import metrics_server, py_spy, sockets
-from exporter.watcher.origins import Roots
+from exporter.watcher.export import metrics_server
+from exporter.watcher.sources import py_spy, tcp
 
 _TRACEE = (
-    "import os, sys; from exporter.probes.link import allow_tracing; allow_tracing(os.getppid());"
-    " print(flush=True); sys.stdin.read()"
+    "import os, sys; from exporter.probes.watcher_link import allow_tracing;"
+    " allow_tracing(os.getppid()); print(flush=True); sys.stdin.read()"
 )
 _FEATURES = (
     "import json, torch; from exporter.probes.torch_api import features;"
@@ -102,7 +103,7 @@ def _sockets() -> Iterator[Result]:
         socket.create_server(("127.0.0.1", 0)) as server,
         socket.create_connection(server.getsockname()) as client,
     ):
-        seen = os.fstat(client.fileno()).st_ino in sockets.tcp_bytes()
+        seen = os.fstat(client.fileno()).st_ino in tcp.tcp_bytes()
     if seen:
         yield Result("ok", "socket traffic", "can be seen, so an upload counts as work")
     else:

@@ -10,11 +10,11 @@ import regex
 
 from exporter import settings, spawn
 from exporter.cli import CommandError, watchers
-from exporter.diagnosis.codec import decode, encode
-from exporter.diagnosis.model import Incident
+from exporter.model.codec import decode, encode
+from exporter.model.snapshots import Incident
 from exporter.outputs import files, otlp_settings, text
-from exporter.watcher import strangers
-from exporter.watcher.pusher import Pusher
+from exporter.watcher.export.otlp_pusher import Pusher
+from exporter.watcher.incidents import unwatched
 
 _REPLY_DEADLINE = 20.0
 _LAST_DELIVERY = 3.0
@@ -73,10 +73,10 @@ def main(options: argparse.Namespace) -> int:
 
 def _of_strangers(pattern: "regex.Pattern[str]", native: bool) -> list[Incident]:
     try:
-        pids = strangers.matching(lambda command: bool(pattern.search(command, timeout=1)))
+        pids = unwatched.matching(lambda command: bool(pattern.search(command, timeout=1)))
     except TimeoutError:
         raise CommandError("--match takes more than a second on one command line") from None
-    return [strangers.dump(pids, native)] if pids else []
+    return [unwatched.dump(pids, native)] if pids else []
 
 
 def _of_jobs(options: argparse.Namespace) -> list[Incident]:
@@ -93,7 +93,7 @@ def _of_jobs(options: argparse.Namespace) -> list[Incident]:
                 _warn("a watcher's dump did not return")
     dumps = [dump for dump in dumps if options.run in (None, dump.run)]
     for dump in dumps if options.native else ():
-        strangers.add_native_frames(dump)
+        unwatched.add_native_frames(dump)
     return dumps
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from exporter.cli import CommandError
 
 if TYPE_CHECKING:
-    from exporter.watcher.logs import LogOptions
+    from exporter.readers.logs import LogOptions
 
 
 def add_log_flags(parser: argparse.ArgumentParser, with_file: bool = False) -> None:
@@ -31,9 +31,9 @@ def add_log_flags(parser: argparse.ArgumentParser, with_file: bool = False) -> N
 
 def log_options(options: argparse.Namespace, path: str) -> "LogOptions":
     # Imported here because `run` stands in front of every job, and most read no log.
-    from exporter.watcher.logs.options import LogError, LogOptions
-    from exporter.watcher.logs.pattern import compile_pattern
-    from exporter.watcher.logs.source import size_and_checksum
+    from exporter.readers.logs.options import LogError, LogOptions
+    from exporter.readers.logs.pattern import compile_pattern
+    from exporter.readers.logs.source import size_and_checksum
 
     if not path:
         raise CommandError("the name of the log file is empty")

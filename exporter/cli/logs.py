@@ -7,9 +7,9 @@ import sys
 from exporter.cli import CommandError
 from exporter.cli.flags import add_setting_flags, settings_from
 from exporter.cli.log_flags import add_log_flags, log_options
+from exporter.readers.logs.once import write_steps
+from exporter.readers.logs.options import LogError, LogOptions
 from exporter.settings import LOG_IDLE_LIMIT
-from exporter.watcher.logs.once import write_steps
-from exporter.watcher.logs.options import LogError, LogOptions
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -5,13 +5,14 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 
-from exporter.cli import CommandError, report_files
-from exporter.cli.report_files import BadFile
+from exporter.cli import CommandError
 from exporter.diagnosis.join import Episode, episodes, join
-from exporter.diagnosis.model import Incident
 from exporter.diagnosis.summary import name_ranks
-from exporter.outputs.html import html_report
+from exporter.model.snapshots import Incident
+from exporter.outputs.html.page import html_report
 from exporter.outputs.text import full_report, moment, printable
+from exporter.readers import incident_files
+from exporter.readers.incident_files import BadFile
 
 _MOST_LISTED = 20
 
@@ -57,9 +58,9 @@ class _Files:
         self.skipped: list[str] = []
         self.outlines: dict[str, Incident] = {}
         self._paths = paths
-        for name in report_files.find(paths, self._skip):
+        for name in incident_files.find(paths, self._skip):
             try:
-                self.outlines[name] = report_files.load(name, outline=True)
+                self.outlines[name] = incident_files.load(name, outline=True)
             except BadFile as error:
                 self._skip(name, str(error))
         self.require_some()
@@ -71,14 +72,14 @@ class _Files:
 
     def require_some(self) -> None:
         if not self.outlines:
-            names, places = " or ".join(report_files.NAMES), ", ".join(self._paths[:5])
+            names, places = " or ".join(incident_files.NAMES), ", ".join(self._paths[:5])
             raise CommandError(printable(f"no readable {names} in {places}"))
 
     def verdict(self, episode: Episode) -> Incident:
         loaded = []
         for name in episode.files:
             try:
-                loaded.append(report_files.load(name))
+                loaded.append(incident_files.load(name))
             except BadFile as error:
                 self._skip(name, str(error))
                 del self.outlines[name]

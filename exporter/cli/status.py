@@ -8,12 +8,13 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from exporter import spawn
-from exporter.cli import scraped, watchers
-from exporter.diagnosis.codec import decode, encode
+from exporter.cli import watchers
 from exporter.diagnosis.diagnose import diagnose
-from exporter.diagnosis.model import Incident, Rank
 from exporter.diagnosis.summary import name_seconds, summarise
+from exporter.model.codec import decode, encode
+from exporter.model.snapshots import Incident, Rank
 from exporter.outputs.text import printable, rank_table
+from exporter.readers import scraped
 
 _REFRESH = 2.0
 _WORTH_MENTIONING = 2.0  # seconds without progress

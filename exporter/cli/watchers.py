@@ -5,7 +5,7 @@ from typing import Any
 
 from exporter import spawn
 from exporter.board import socket_prefix
-from exporter.watcher import procfs
+from exporter.watcher.sources import procfs
 
 
 def addresses() -> list[str]:

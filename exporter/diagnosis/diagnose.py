@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from exporter.diagnosis.model import CANNOT_ACT, GONE, Cause, Operation, Rank
 from exporter.diagnosis.waits import Wait, by_signature, deadlocked, find, roots, wait_graph
+from exporter.model.snapshots import CANNOT_ACT, GONE, Cause, Operation, Rank
 
 # Even proof must last this long: the ranks are not read at one instant.
 PROOF_SECONDS = 2.5
@@ -61,7 +61,7 @@ class _World:
     def mismatch(self) -> Finding | None:
         anyone_free = any(not rank.waits and rank.state != "stopped" for rank in self.live)
         for wait in sorted(self.waits, key=lambda wait: wait.operation.seq):
-            sides = self._sides(wait) if wait.operation.seq > 0 else {}
+            sides = self._sides(wait) if wait.operation.is_collective else {}
             if len(sides) < 2:
                 continue
             culprits = smallest(sides.values())
@@ -150,7 +150,7 @@ class _World:
     def _is_transferring(self, number: int) -> bool:
         """Whether its send or recv has met its other half, which may just be slow."""
         return any(
-            wait.seq < 0 and other.seq < 0 and other.group == wait.group
+            wait.is_transfer and other.is_transfer and other.group == wait.group
             and other.op != wait.op and other.root in (number, None)
             for wait in self.ranks[number].waits
             if wait.root in self.ranks

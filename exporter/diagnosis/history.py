@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from exporter.diagnosis.model import Operation, Rank
 from exporter.diagnosis.stacks import site_frame
 from exporter.diagnosis.waits import by_signature
+from exporter.model.snapshots import Operation, Rank
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def first_divergences(ranks: Iterable[Rank]) -> list[Divergence]:
     positions: dict[tuple[str, int], list[tuple[int, Operation]]] = defaultdict(list)
     for rank in ranks:
         for operation in rank.recent:
-            if operation.seq > 0:
+            if operation.is_collective:
                 positions[operation.group, operation.seq].append((rank.rank, operation))
     found: list[Divergence] = []
     # Oldest first; within a group that is the order of positions.

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from exporter.diagnosis.diagnose import PROOF_SECONDS, Finding, diagnose
-from exporter.diagnosis.model import GONE, Incident, Rank
 from exporter.diagnosis.summary import name_ranks, name_seconds, summarise, summarise_part
+from exporter.model.snapshots import GONE, Incident, Rank
 
 CLOCK_SKEW = 2.0  # between nodes
 SPREAD = 60.0  # between files of a moving job, or of ranks that wait in the same collective
@@ -23,7 +23,7 @@ class Episode:
         self._moving = not file.cause and self.end - self.start < PROOF_SECONDS
         self._marks = {rank.rank: _mark(rank) for rank in file.ranks}
         self._hang_starts = {rank.rank: self.start for rank in file.ranks if file.cause}
-        self._waits = {(op.group, op.seq) for r in file.ranks for op in r.waits if op.seq > 0}
+        self._waits = {(op.group, op.seq) for r in file.ranks for op in r.waits if op.is_collective}
 
     @property
     def first(self) -> Incident:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from exporter.diagnosis.model import Frame, Operation, Rank, Stack
+from exporter.model.snapshots import Frame, Operation, Rank, Stack
 
 _WORKER_ENTRY = "_worker_loop"
 _PROCESS_FILE = "/multiprocessing/process.py"

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from exporter.diagnosis.diagnose import Finding
-from exporter.diagnosis.model import Operation, Rank, Stack
 from exporter.diagnosis.stacks import library_frame, site_frame, stuck_worker, telling_stack
 from exporter.diagnosis.waits import by_signature, find
+from exporter.model.snapshots import Operation, Rank, Stack
 from exporter.ranges import format_ranks
 
 _MOST_CLAUSES = 3
@@ -31,11 +31,11 @@ def name_ranks(numbers: Iterable[int]) -> str:
 
 
 def name_operation(operation: Operation, *, detailed: bool = False) -> str:
-    if operation.seq < 0:
+    if operation.is_transfer:
         peer = "any rank" if operation.root is None else f"rank {operation.root}"
         direction = "to" if operation.op == "send" else "from"
         return f"{operation.op} {direction} {peer} in {operation.group}"
-    position = f" #{operation.seq}" if operation.seq else ""
+    position = f" #{operation.seq}" if operation.is_collective else ""
     return f"{operation.signature if detailed else operation.op}{position} of {operation.group}"
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from exporter.diagnosis.model import CANNOT_ACT, Operation, Rank
+from exporter.model.snapshots import CANNOT_ACT, Operation, Rank
 from exporter.ranges import parse_ranks
 
 # No member can finish one of these before every member has taken part.
@@ -40,7 +40,7 @@ def by_signature(calls: Iterable[tuple[int, Operation]]) -> dict[str, list[tuple
 
 def has_arrived(rank: Rank, operation: Operation) -> bool:
     group = rank.groups.get(operation.group)
-    if operation.seq < 0 or group is None or group.position < operation.seq:
+    if operation.is_transfer or group is None or group.position < operation.seq:
         return False
     own = find(rank.pending, operation)
     return own is None or (own.started is not False and rank.state not in ("dead", "stopped"))
@@ -64,7 +64,7 @@ def wait_graph(ranks: Sequence[Rank]) -> list[Wait]:
     for rank in ranks:
         for operation in rank.waits:
             key: tuple[object, ...] = (operation.group, operation.seq)
-            if operation.seq < 0:
+            if operation.is_transfer:
                 key += (rank.rank, operation.op, operation.root)
             if key not in waits:
                 waits[key] = Wait(operation, _needed(rank, operation))
@@ -75,18 +75,18 @@ def wait_graph(ranks: Sequence[Rank]) -> list[Wait]:
                 wait.unseen += 1
             elif not has_arrived(member, wait.operation):
                 wait.missing.append(number)
-        if wait.operation.seq < 0 and wait.operation.root is None:  # any one sender will do
+        if wait.operation.is_transfer and wait.operation.root is None:  # any one sender will do
             able = [n for n in wait.missing if by_number[n].state not in CANNOT_ACT]
             wait.missing = able if able or wait.unseen else wait.missing
     return sorted(waits.values(), key=lambda wait: -wait.operation.age)
 
 
 def _needed(rank: Rank, operation: Operation) -> tuple[int, ...]:
-    if operation.seq < 0 and operation.root is not None:
+    if operation.is_transfer and operation.root is not None:
         return (operation.root,)
     group = rank.groups.get(operation.group)
     members = parse_ranks(group.members) if group else ()
-    return tuple(m for m in members if m != rank.rank) if operation.seq < 0 else members
+    return tuple(m for m in members if m != rank.rank) if operation.is_transfer else members
 
 
 def roots(waits: Sequence[Wait], ranks: Mapping[int, Rank]) -> set[int]:

@@ -8,9 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from exporter.diagnosis.codec import encode
-from exporter.diagnosis.model import Incident
 from exporter.identity import digest, host_name
+from exporter.model.codec import encode
+from exporter.model.snapshots import Incident
 
 MOST_DUMPS, MOST_DUMP_BYTES = 100, 64 << 20  # of one run on one host
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from exporter.diagnosis.model import Group, Histogram, Rank, WaitCounter
+from exporter.model.snapshots import Group, Histogram, Rank, WaitCounter
 from exporter.ranges import parse_ranks
 
 MERGE_ABOVE = 256  # in a larger world, histograms are merged by node
@@ -155,13 +155,15 @@ def _stall(rank: Rank, heartbeat: float) -> Iterator[_Point]:
     if rank.waits:
         wait = rank.waits[0]
         yield PENDING, _wait_labels(rank), heartbeat
-        if wait.seq >= 0:
+        if not wait.is_transfer:
             yield PENDING_POSITION, {"group": wait.group}, wait.seq
         if group := rank.groups.get(wait.group):
             yield TIME_LEFT, {}, group.timeout - wait.age
     elif rank.state != "running":
         for group in rank.groups.values():
-            unfinished = [op.seq for op in rank.pending if op.group == group.name and op.seq >= 0]
+            unfinished = [
+                op.seq for op in rank.pending if op.group == group.name and not op.is_transfer
+            ]
             position = min(unfinished) - 1 if unfinished else group.position
             yield GROUP_POSITION, {"group": group.name}, position
     if rank.site or rank.trace_id:
@@ -172,7 +174,7 @@ def _stall(rank: Rank, heartbeat: float) -> Iterator[_Point]:
 def _wait_labels(rank: Rank) -> dict[str, str]:
     wait = rank.waits[0]
     labels = {"group": wait.group, "seq": str(wait.seq), "op": wait.op, "signature": wait.signature}
-    if wait.seq >= 0:
+    if not wait.is_transfer:
         group = rank.groups.get(wait.group)
         labels["size"] = str(len(parse_ranks(group.members)) if group else rank.world_size)
     elif wait.root is not None:
@@ -180,10 +182,10 @@ def _wait_labels(rank: Rank) -> dict[str, str]:
         labels["pair"] = "{},{}".format(*sorted((rank.rank, wait.root)))
     # The rules see one wait a rank, and must not take it for the whole story when it is not.
     streams = {
-        (op.group, op.op, op.root) if op.seq < 0 else op.group
+        (op.group, op.op, op.root) if op.is_transfer else op.group
         for op in (*rank.waits, *rank.pending)
     }
-    if len(streams) > 1 or (wait.seq < 0 and wait.root is None):
+    if len(streams) > 1 or (wait.is_transfer and wait.root is None):
         labels["partial"] = "1"
     return labels
 

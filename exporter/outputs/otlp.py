@@ -12,8 +12,8 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
 from exporter.board import BUCKETS
-from exporter.diagnosis.model import Histogram
 from exporter.identity import host_name
+from exporter.model.snapshots import Histogram
 from exporter.outputs.metrics import Metric, Sample
 from exporter.outputs.otlp_settings import Target
 

@@ -7,7 +7,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import Metric as Family
 
 from exporter.board import BUCKETS
-from exporter.diagnosis.model import Histogram
+from exporter.model.snapshots import Histogram
 from exporter.outputs.metrics import TABLE, Sample
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -13,7 +13,7 @@ from opentelemetry.context import Context
 from opentelemetry.metrics import Observation
 
 from exporter.board import BUCKETS
-from exporter.diagnosis.model import Histogram, Incident
+from exporter.model.snapshots import Histogram, Incident
 from exporter.outputs import spans
 from exporter.outputs.metrics import TABLE, Metric, Sample
 

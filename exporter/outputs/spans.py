@@ -10,7 +10,7 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanLimits, TracerProvider, sa
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.trace import Span, Tracer
 
-from exporter.diagnosis.model import Incident, Rank, Stack
+from exporter.model.snapshots import Incident, Rank, Stack
 from exporter.outputs.text import printable, stack_lines
 from exporter.ranges import format_ranks
 

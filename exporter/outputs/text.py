@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from exporter.diagnosis.history import first_divergences
-from exporter.diagnosis.model import Frame, Incident, Operation, Rank, Stack
 from exporter.diagnosis.stacks import SharedStack, merge, merge_stacks, site_frame, telling_stack
 from exporter.diagnosis.summary import name_operation, name_ranks, name_seconds
+from exporter.model.snapshots import Frame, Incident, Operation, Rank, Stack
 
 PREFIX = "[hang-exporter]"
 SHORT_FRAMES, FULL_FRAMES = 8, 40

@@ -64,7 +64,7 @@ class Buckets:
             except Exception as error:
                 call[1].only_reduces = False
                 self._recorder.complete(call)
-                self._recorder.sheet.fault("the sizes of DDP's buckets", error)
+                self._recorder.writer.fault("the sizes of DDP's buckets", error)
             else:
                 if described:
                     yield described, work, next_step[0] if next_step else float("inf")

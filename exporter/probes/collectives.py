@@ -7,10 +7,10 @@ from typing import Any
 
 from exporter import board
 from exporter.probes import torch_api
+from exporter.probes.board_writer import describe
 from exporter.probes.buckets import READ_WITHIN
 from exporter.probes.completion import Completions, DeviceQueue
 from exporter.probes.recorder import Call, Group, Recorder, shape
-from exporter.probes.sheet import describe
 
 
 class Tap:
@@ -95,7 +95,7 @@ class Tap:
                 torch_api.remove_hooks(group)
 
     def _hooks(self) -> tuple[Callable[[Any], None], Callable[[Any], None]]:
-        begin, end, fault = self.begin, self.end, self._recorder.sheet.fault
+        begin, end, fault = self.begin, self.end, self._recorder.writer.fault
         op_of, tensors_of = torch_api.hook_op_reader(), torch_api.hook_tensors
         group, opened, poll_within = self.group, self.open, self._completions.poll_within
         issue_bucket, add_bucket = self._completions.buckets.issue, self._completions.buckets.add

@@ -15,10 +15,10 @@ from typing import Any
 
 from exporter import board
 from exporter.probes import torch_api
+from exporter.probes.board_writer import describe
 from exporter.probes.buckets import Buckets
 from exporter.probes.frames import is_the_jobs_own
 from exporter.probes.recorder import SEQ, Call, Group, Recorder
-from exporter.probes.sheet import describe
 
 FASTEST_POLL, _DEVICE_POLL = 0.004, 0.1
 _LONGEST_RETURN = 2.0
@@ -110,7 +110,7 @@ class Completions:
                 fault("collectives", error)
             return ended
 
-        interrupted, fault = self.wait_raised, self.recorder.sheet.fault
+        interrupted, fault = self.wait_raised, self.recorder.writer.fault
         return wait
 
     def poll(self, *, status: bool = True) -> float:
@@ -155,7 +155,7 @@ class Completions:
     def wait_raised(
         self, work: Any, call: Call, state: int, error: BaseException, timed: bool
     ) -> None:
-        with self.recorder.sheet.guard("collectives"):
+        with self.recorder.writer.guard("collectives"):
             still_running = timed and call[2] > board.RECV and not work.is_completed()
             if still_running or not isinstance(error, Exception) or is_the_jobs_own(error):
                 self._cells[call[0]] = board.IN_FLIGHT if state == board.AWAITED else state
@@ -291,7 +291,7 @@ class Completions:
                 self.recorder.complete(call, ended_at)
 
     def _give_up(self, calls: list[Call]) -> None:
-        self.recorder.sheet.fault(
+        self.recorder.writer.fault(
             "the end of collectives on the device",
             "the backend does not report it (for NCCL, set TORCH_NCCL_TRACE_BUFFER_SIZE=2000)",
         )

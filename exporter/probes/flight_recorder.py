@@ -36,12 +36,12 @@ class FlightRecorder:
 
     def answer(self) -> None:
         """torch's control server gives only the unfinished entries, so the watcher asks us."""
-        sheet = self._recorder.sheet
-        if (wanted := sheet.cells[board.FLIGHT_WANTED]) != sheet.cells[board.FLIGHT_GIVEN]:
+        writer = self._recorder.writer
+        if (wanted := writer.cells[board.FLIGHT_WANTED]) != writer.cells[board.FLIGHT_GIVEN]:
             with self._reading, contextlib.suppress(ValueError):  # too large
                 if not self._closed:
-                    sheet.board.write(board.FLIGHT, torch_api.flight_record())
-            sheet.cells[board.FLIGHT_GIVEN] = wanted
+                    writer.board.write(board.FLIGHT, torch_api.flight_record())
+            writer.cells[board.FLIGHT_GIVEN] = wanted
 
     def sample(self) -> None:
         if not self._enabled or time.monotonic() < self._due:
@@ -58,5 +58,5 @@ class FlightRecorder:
         for record, group_name, op, seconds in torch_api.device_durations(classic):
             if record > last and (tap := self._groups.taps.get(group_name)) and tap.group.base:
                 cell = self._recorder.histogram(tap.group, len(board.OPS) + op)
-                self._recorder.sheet.observe(cell, seconds)
+                self._recorder.writer.observe(cell, seconds)
                 self._last_record[classic] = max(record, self._last_record.get(classic, -1))

@@ -29,7 +29,7 @@ class Groups:
         join_world: Callable[[int, int, Rendezvous | None], bool],
         leave_world: Callable[[], None],
     ) -> None:
-        self._recorder, self._completions, self._sheet = recorder, completions, recorder.sheet
+        self._recorder, self._completions, self._writer = recorder, completions, recorder.writer
         self._join_world, self._leave_world = join_world, leave_world
         self.taps: dict[str, Tap] = {}  # by torch's name for the group
         self.taps_by_object: dict[Any, Tap] = {}
@@ -59,7 +59,7 @@ class Groups:
     @contextlib.contextmanager
     def meeting(self, url: str, rank: int, size: int, timeout: timedelta | None) -> Iterator[None]:
         """The first half of init_process_group, in which the ranks find their store."""
-        with self._sheet.guard(_FEATURE):
+        with self._writer.guard(_FEATURE):
             announced = identity.rank_and_size(os.environ, url) or (-1, -1)
             rank, size = rank if rank >= 0 else announced[0], size if size > 0 else announced[1]
             if 0 <= rank < size:
@@ -75,7 +75,7 @@ class Groups:
     def setting_up(self, plan: torch_api.GroupPlan) -> Iterator[list[Any]]:
         """The caller puts the new process group into the list."""
         call, made = None, list[Any]()
-        with self._sheet.guard(_FEATURE):
+        with self._writer.guard(_FEATURE):
             call = self._begin_set_up(plan)
         try:
             yield made
@@ -83,7 +83,7 @@ class Groups:
             self._failed(call)
             raise
         if call:
-            with self._sheet.guard(_FEATURE):
+            with self._writer.guard(_FEATURE):
                 self._recorder.complete(call)
                 if made:
                     self._attach(call[1], made[0])
@@ -92,7 +92,7 @@ class Groups:
 
     def destroyed(self, name: str | None) -> None:
         """None: all of them."""
-        with self._sheet.guard(_FEATURE):
+        with self._writer.guard(_FEATURE):
             for each in list(self.taps) if name is None else [name]:
                 if tap := self.taps.pop(each, None):
                     self._detach(tap)
@@ -137,7 +137,7 @@ class Groups:
 
     def _failed(self, call: Call | None) -> None:
         if call:
-            with self._sheet.guard(_FEATURE):
+            with self._writer.guard(_FEATURE):
                 self._recorder.retract(call)
                 self._made[call[1].name.partition("#")[0]] -= 1  # a retry is the same group
                 self._remove(call[1])
@@ -153,13 +153,13 @@ class Groups:
         if self._made[name] > 1:
             name += f"#{self._made[name]}"
         if not self._free_slots:
-            self._sheet.fault("further groups", f"a rank is in more than {board.MAX_GROUPS}")
+            self._writer.fault("further groups", f"a rank is in more than {board.MAX_GROUPS}")
             return None
         self._count += 1
         group = Group(self._count, self._free_slots.pop(), name, members)
         start, size = 8 * group.base, 8 * board.GROUP_CELLS
-        if any(self._sheet.cells[group.base : group.base + board.GROUP_HISTOGRAMS]):
-            self._sheet.board.memory[start : start + size] = bytes(size)
+        if any(self._writer.cells[group.base : group.base + board.GROUP_HISTOGRAMS]):
+            self._writer.board.memory[start : start + size] = bytes(size)
         seconds = timeout.total_seconds() if timeout else _DEFAULT_TIMEOUT
         self._facts[group] = {
             "number": group.number, "slot": group.slot, "name": name, "members": text,
@@ -183,7 +183,7 @@ class Groups:
 
     def _remove(self, group: Group) -> None:
         self._completions.forget(group)
-        cells = self._sheet.cells
+        cells = self._writer.cells
         number = board.Record._fields.index("group")
         numbers = cells[board.RING + number : board.RING_END : board.RECORD_CELLS].tolist()
         for index, owner in enumerate(numbers):
@@ -196,4 +196,4 @@ class Groups:
         self._publish()
 
     def _publish(self) -> None:
-        self._sheet.publish(groups=list(self._facts.values()))
+        self._writer.publish(groups=list(self._facts.values()))

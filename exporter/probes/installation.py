@@ -9,8 +9,8 @@ from typing import Any
 
 from exporter.probes import shortcut, torch_api
 from exporter.probes.imports import AfterImport
-from exporter.probes.link import HostWatcher, allow_tracing
 from exporter.probes.probe import Probe
+from exporter.probes.watcher_link import HostWatcher, allow_tracing
 from exporter.settings import Settings
 
 
@@ -44,7 +44,7 @@ class Installation:
         self._patches.undo()
 
     def _start(self) -> None:
-        guard = self.probe.sheet.guard
+        guard = self.probe.writer.guard
         with guard("compiled code"):
             torch_api.hide_from_compiler("exporter")
         self._patch()
@@ -54,7 +54,7 @@ class Installation:
                     self._kernels,
                     lambda name: self.probe.groups.taps.get(name),
                     lambda: self.probe.completions.lane.thread,
-                    lambda feature, error: self.probe.sheet.fault(feature, error),
+                    lambda feature, error: self.probe.writer.fault(feature, error),
                 )
         with guard("this rank"):
             self.probe.start()
@@ -62,14 +62,14 @@ class Installation:
     def _patch(self) -> None:
         """Each feature fails alone."""
         probe, patches = self.probe, self._patches
-        guard, steps = probe.sheet.guard, probe.steps
+        guard, steps = probe.writer.guard, probe.steps
 
         def guarded(action: Callable[..., None]) -> Callable[..., None]:
             def call(*args: Any) -> None:
                 try:
                     action(*args)
                 except Exception as error:
-                    probe.sheet.fault("steps", error)
+                    probe.writer.fault("steps", error)
 
             return call
 
@@ -77,10 +77,10 @@ class Installation:
             after = guarded(steps.after_optimizer)
             torch_api.watch_optimizers(patches, steps.before_optimizer, after)
         with guard("steps that a scaler skips"):
-            torch_api.watch_scalers(patches, probe.sheet.progress)
+            torch_api.watch_scalers(patches, probe.writer.progress)
         with guard("CUDA graphs"):
             torch_api.watch_graphs(
-                patches, probe.flight_recorder.before_capture, probe.sheet.progress
+                patches, probe.flight_recorder.before_capture, probe.writer.progress
             )
         with guard("ranks of mp.spawn before they join"):
             # A forked child enters through its parent's wrapper, with a probe of its own.
@@ -106,7 +106,7 @@ class Installation:
 
     def _after_exit_handlers(self) -> None:
         for probe in (self.probe, *_inherited):
-            with probe.sheet.guard("the exit"):
+            with probe.writer.guard("the exit"):
                 probe.groups.detach()
 
     def _after_fork(self) -> None:
@@ -122,7 +122,7 @@ class Installation:
             self.probe = Probe(parent.settings, self._host, forked=True)
         except OSError:
             self._closed = True
-        self.probe.sheet.facts["faults"] = dict(parent.sheet.facts["faults"])  # warned of already
+        self.probe.writer.facts["faults"] = dict(parent.writer.facts["faults"])  # warned of already
         self._patches.undo()
         if "torch" in sys.modules and not self._closed:
             self._patch()

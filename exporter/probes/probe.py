@@ -12,14 +12,14 @@ from typing import Any
 from exporter import board, identity
 from exporter.identity import INSIDE_RANK, Rendezvous
 from exporter.probes import frames, torch_api
+from exporter.probes.board_writer import BoardWriter, describe
 from exporter.probes.completion import Completions
 from exporter.probes.flight_recorder import FlightRecorder
 from exporter.probes.groups import Groups
-from exporter.probes.link import HostWatcher, Link
 from exporter.probes.recorder import Recorder
 from exporter.probes.service import Service
-from exporter.probes.sheet import Sheet, describe
 from exporter.probes.steps import Steps
+from exporter.probes.watcher_link import HostWatcher, WatcherLink
 from exporter.settings import Settings
 
 
@@ -32,14 +32,14 @@ class Probe:
 
     def __init__(self, settings: Settings, host: HostWatcher, *, forked: bool = False) -> None:
         self.settings, self._host = settings, host
-        self.sheet = Sheet()
-        self.link: Link | None = None
-        self._service = Service(self.sheet, lambda: self.completions.poll(), self._tick)
-        recorder = Recorder(self.sheet)
+        self.writer = BoardWriter()
+        self.link: WatcherLink | None = None
+        self._service = Service(self.writer, lambda: self.completions.poll(), self._tick)
+        recorder = Recorder(self.writer)
         self.completions = Completions(recorder, self._service.poll_within)
         self.groups = Groups(recorder, self.completions, self._join_world, self._leave_world)
         self.flight_recorder = FlightRecorder(recorder, self.groups)
-        self.steps = Steps(self.sheet, self._on_step)
+        self.steps = Steps(self.writer, self._on_step)
         self.has_groups = False  # whether torch lets us follow them
         self._forked, self._confirmed = forked, False
         self._spawn_index: int | None = None
@@ -49,12 +49,12 @@ class Probe:
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
-        self.sheet.publish(settings=settings._asdict())
+        self.writer.publish(settings=settings._asdict())
 
     def start(self) -> None:
         """Torch has been imported and patched."""
         if self.has_groups:
-            with self.sheet.guard("process groups"):
+            with self.writer.guard("process groups"):
                 self.groups.adopt()
         if (index := torch_api.spawn_index()) is not None:
             self.spawned(index)
@@ -66,14 +66,14 @@ class Probe:
         if INSIDE_RANK not in os.environ:
             self._enrol(index, 0, Rendezvous.find(os.environ), confirmed=False)
         if self.link:
-            self.sheet.publish(supervised=True)
+            self.writer.publish(supervised=True)
 
     def coalescing_started(self, name: str) -> None:
         if (tap := self.groups.taps.get(name)) and tap.queue:
             tap.queue.batch = tap.queue.batch or []
 
     def coalescing_ended(self, name: str, work: Any) -> None:
-        with self.sheet.guard("collectives"):
+        with self.writer.guard("collectives"):
             if (tap := self.groups.taps.get(name)) and tap.queue:
                 calls, tap.queue.batch = tap.queue.batch, None
                 if calls:
@@ -84,7 +84,7 @@ class Probe:
         if self._exit_noted:
             return
         self._exit_noted = True
-        with self.sheet.guard("the exit"):
+        with self.writer.guard("the exit"):
             error = getattr(sys, "last_value", None)
             error = sys.exc_info()[1] if error is self._first_error else error
             how = board.EXIT_CLEAN
@@ -94,14 +94,14 @@ class Probe:
                 how = board.EXIT_CRASH
             self.flight_recorder.close()
             self.completions.close()
-            self.sheet.cells[board.EXIT] = how
+            self.writer.cells[board.EXIT] = how
 
     def close(self) -> None:
         self._service.finish()
         with contextlib.suppress(Exception):
             self.groups.detach()
             self.completions.close()
-        self.sheet.cells[board.EXIT] = board.EXIT_UNINSTALLED
+        self.writer.cells[board.EXIT] = board.EXIT_UNINSTALLED
         self._leave_world()
         self.abandon()
 
@@ -110,7 +110,7 @@ class Probe:
         self._service.stop()
         if self.link:
             self.link.close()
-        self.sheet.abandon()
+        self.writer.abandon()
 
     def _announced(self) -> tuple[int, int] | None:
         is_helper = self._forked or INSIDE_RANK in os.environ or multiprocessing.parent_process()
@@ -122,9 +122,9 @@ class Probe:
             return False  # a rank's helper with a group of its own, such as a checkpoint writer
         os.environ[INSIDE_RANK] = f"{os.getpid()}:{rank}"
         self._enrol(rank, size, rendezvous, confirmed=True)
-        with self.sheet.guard("torch's wait counters"):
+        with self.writer.guard("torch's wait counters"):
             descriptor, handlers = torch_api.open_control_socket(os.getpid())
-            self.sheet.publish(control=descriptor, handlers=handlers)
+            self.writer.publish(control=descriptor, handlers=handlers)
         return True
 
     def _leave_world(self) -> None:
@@ -151,7 +151,7 @@ class Probe:
         spawner = parent.pid if parent else None
         origin = spawner or os.getpid()
         torch_file = getattr(sys.modules.get("torch"), "__file__", None)
-        self.sheet.publish(
+        self.writer.publish(
             rank=rank,
             world_size=size,
             confirmed=confirmed,
@@ -170,36 +170,36 @@ class Probe:
         self._key = identity.watcher_key(environ, self.settings.run, rendezvous, spawner, size)
         if self.link is None:
             self._key_is_a_guess = rendezvous is None
-            self.sheet.publish(key=self._key)
-            self.link = Link(self.sheet, self._key, self.settings, self._host)
+            self.writer.publish(key=self._key)
+            self.link = WatcherLink(self.writer, self._key, self.settings, self._host)
             if parent:  # multiprocessing ends a child without running atexit
                 multiprocessing.util.Finalize(None, self.at_exit, exitpriority=-100)
-            with self.sheet.guard("anything, for lack of a watcher"):
+            with self.writer.guard("anything, for lack of a watcher"):
                 self.link.open()
             self._service.start()
 
     def _note_crash(self) -> None:
         """Another thread or an exit handler may keep a crashed rank alive."""
         error = getattr(sys, "last_value", None)
-        if error is self._first_error or "exception" in self.sheet.facts:
+        if error is self._first_error or "exception" in self.writer.facts:
             return
         if isinstance(error, Exception) and not threading.main_thread().is_alive():
-            stack = self.sheet.board.store(frames.raised_at(error))
-            self.sheet.publish(exception=describe(error), exception_stack=stack)
+            stack = self.writer.board.store(frames.raised_at(error))
+            self.writer.publish(exception=describe(error), exception_stack=stack)
 
     def _tick(self) -> None:
-        with self.sheet.guard("the exit"):
+        with self.writer.guard("the exit"):
             self._note_crash()
         if self.link:
-            with self.sheet.guard("anything, for lack of a watcher"):
+            with self.writer.guard("anything, for lack of a watcher"):
                 # Only once the world has formed: until then, candidates may need the old one.
                 if self._key_is_a_guess and self.groups.taps:
                     self._key_is_a_guess = False
                     self.link.move(self._key)
                 self.link.check()
         if self.has_groups and not self._exit_noted:
-            with self.sheet.guard("collectives"):
+            with self.writer.guard("collectives"):
                 self.groups.sweep()
-            with self.sheet.guard("the flight recorder"):
+            with self.writer.guard("the flight recorder"):
                 self.flight_recorder.answer()
                 self.flight_recorder.sample()

@@ -22,8 +22,8 @@ from exporter.board import (
     RING_END,
     SUMS,
 )
+from exporter.probes.board_writer import BoardWriter, describe
 from exporter.probes.frames import CallStacks, handled_exception, is_the_jobs_own
-from exporter.probes.sheet import Sheet, describe
 
 # A blocking call that follows another this closely has no stack taken at issue. Should it get
 # stuck, its thread is still inside it, and the watcher takes the stack from there.
@@ -62,10 +62,10 @@ Call = tuple[int, Group, int, float]  # the record's cell, its group, its op, wh
 
 
 class Recorder:
-    def __init__(self, sheet: Sheet) -> None:
-        self.sheet = sheet
-        self.cells, self.reals, self._memory = sheet.cells, sheet.reals, sheet.board.memory
-        self.stacks = CallStacks(sheet.board)
+    def __init__(self, writer: BoardWriter) -> None:
+        self.writer = writer
+        self.cells, self.reals, self._memory = writer.cells, writer.reals, writer.board.memory
+        self.stacks = CallStacks(writer.board)
         self._dtypes: dict[Any, int] = {None: 0}
         self._records = cycle(range(RING, RING_END, RECORD_CELLS))
         self.last_issue = 0.0
@@ -94,7 +94,7 @@ class Recorder:
         if not rapid:
             stack = stack or self.stacks.capture()
         handled = handled_exception()
-        exception = 0 if handled is None else self.sheet.board.store(describe(handled))
+        exception = 0 if handled is None else self.writer.board.store(describe(handled))
         code = self._dtypes.get(dtype)
         _pack_record(
             self._memory, at * 8, AWAITED, 0, group.number, op, seq,
@@ -166,7 +166,7 @@ class Recorder:
         at = call[0]
         if in_call and not self.cells[at + _STACK]:
             self.cells[at + _STACK] = self.stacks.capture()
-        self.cells[at + 1] = self.sheet.board.store(reason)
+        self.cells[at + 1] = self.writer.board.store(reason)
         self.cells[at] = board.FAILED
         self.cells[board.FAILURES] += 1
 
@@ -205,5 +205,5 @@ class Recorder:
     def _add_dtype(self, dtype: Any) -> int:
         code = self._dtypes.setdefault(dtype, len(self._dtypes))
         names = [str(each or "").removeprefix("torch.") for each in list(self._dtypes)]
-        self.sheet.publish(dtypes=names)
+        self.writer.publish(dtypes=names)
         return code

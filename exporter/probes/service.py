@@ -8,23 +8,25 @@ from collections.abc import Callable
 from exporter import board
 from exporter.probes import frames
 from exporter.probes.alarm import Alarm
+from exporter.probes.board_writer import BoardWriter
 from exporter.probes.completion import FASTEST_POLL
-from exporter.probes.sheet import Sheet
 
 TICK, _LONGEST_TICK = 0.25, 1.0
 STACKS_COUNTER = "hang_exporter.dump.in_process"
 
 
 class Service:
-    def __init__(self, sheet: Sheet, poll: Callable[[], float], tick: Callable[[], None]) -> None:
-        self._sheet, self._poll, self._tick = sheet, poll, tick
+    def __init__(
+        self, writer: BoardWriter, poll: Callable[[], float], tick: Callable[[], None]
+    ) -> None:
+        self._writer, self._poll, self._tick = writer, poll, tick
         self._alarm = Alarm()
         self._due_within = 0.0  # the next poll is no further off than this
         self._stopped = False
         self._beating = _thread.allocate_lock()
 
     def start(self) -> None:
-        with self._sheet.guard("the end of collectives promptly"):
+        with self._writer.guard("the end of collectives promptly"):
             self._alarm.open()
         # Not a threading.Thread: some jobs join every thread that they find.
         _thread.start_new_thread(self._run, ())
@@ -52,7 +54,7 @@ class Service:
             try:
                 delay = self._poll()
             except Exception as error:
-                self._sheet.fault("the end of collectives", error)
+                self._writer.fault("the end of collectives", error)
             if (now := time.monotonic()) >= next_tick:
                 next_tick = now + TICK
                 with self._beating:
@@ -63,14 +65,14 @@ class Service:
             self._alarm.wait(delay)
 
     def _beat(self) -> None:
-        sheet, cells = self._sheet, self._sheet.cells
+        writer, cells = self._writer, self._writer.cells
         cells[board.BEAT] += 1
         if (wanted := cells[board.STACKS_WANTED]) != cells[board.STACKS_GIVEN]:
-            with sheet.guard("stacks"), sheet.wait_counter(STACKS_COUNTER):
+            with writer.guard("stacks"), writer.wait_counter(STACKS_COUNTER):
                 threads = frames.all_threads(cells[board.TRAINING_THREAD])
                 try:
-                    sheet.board.write(board.STACKS, threads)
+                    writer.board.write(board.STACKS, threads)
                 except ValueError:  # too large
-                    sheet.board.write(board.STACKS, threads[:1])
+                    writer.board.write(board.STACKS, threads[:1])
             cells[board.STACKS_GIVEN] = wanted
         self._tick()

@@ -138,7 +138,7 @@ def wrap_wait(original: Function, completions: Completions) -> Function:
             else:
                 recorder.complete(call)
         except Exception as error:
-            recorder.sheet.fault("collectives", error)
+            recorder.writer.fault("collectives", error)
         return ended
 
     return wait

@@ -15,14 +15,14 @@ from exporter.board import (
     STEPS,
     TRAINING_THREAD,
 )
-from exporter.probes.sheet import Sheet
+from exporter.probes.board_writer import BoardWriter
 
 
 class Steps:
     """A step begins when an optimizer steps that has already done so in the step before."""
 
-    def __init__(self, sheet: Sheet, on_step: Callable[[], None]) -> None:
-        self._sheet, self._cells, self._on_step = sheet, sheet.cells, on_step
+    def __init__(self, writer: BoardWriter, on_step: Callable[[], None]) -> None:
+        self._writer, self._cells, self._on_step = writer, writer.cells, on_step
         self._round: dict[int, weakref.ref[Any]] = {}
         self._entered = False
         self._told = False  # the job numbers its steps itself
@@ -47,7 +47,7 @@ class Steps:
 
     def tell(self, number: int) -> None:
         cells = self._cells
-        self._sheet.progress()
+        self._writer.progress()
         first, self._told = not self._told, True
         if first and cells[STEPS]:  # the optimizer has counted this step
             cells[STEP] = number
@@ -56,9 +56,9 @@ class Steps:
             self._count(number)
 
     def _count(self, number: int) -> None:
-        now, reals = monotonic(), self._sheet.reals
+        now, reals = monotonic(), self._writer.reals
         if reals[LAST_STEP_AT]:
-            self._sheet.observe(STEP_HISTOGRAM, now - reals[LAST_STEP_AT])
+            self._writer.observe(STEP_HISTOGRAM, now - reals[LAST_STEP_AT])
         reals[LAST_STEP_AT] = now
         self._cells[STEP] = number
         self._cells[STEPS] += 1

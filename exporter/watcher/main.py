@@ -9,12 +9,14 @@ import sys
 from typing import Any
 
 from exporter import spawn
+from exporter.readers.logs import LogOptions
 from exporter.settings import SettingError, Settings
-from exporter.watcher import actions, procfs, threads
-from exporter.watcher.core import Watcher
-from exporter.watcher.log_world import LogWorld
-from exporter.watcher.logs import LogOptions
-from exporter.watcher.reception import Reception
+from exporter.watcher import threads
+from exporter.watcher.incidents import actions
+from exporter.watcher.logged_job import LoggedJob
+from exporter.watcher.loop import Watcher
+from exporter.watcher.rank_socket import RankSocket
+from exporter.watcher.sources import procfs
 
 _LAST_DELIVERY = 2.0
 _PREDECESSOR_LEAVES = 2.0
@@ -34,42 +36,42 @@ def main() -> None:
         if job is None:
             return
         settings = Settings(**orders["settings"])._replace(idle_limit=log["idle_limit"])
-        watcher.log = LogWorld(LogOptions(*log["options"]), settings, watcher.desk, job)
+        watcher.log = LoggedJob(LogOptions(*log["options"]), settings, watcher.reporter, job)
         watcher.log.stderr = stderr
     _stop_on(watcher, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
     try:
-        _serve(Reception(listener, watcher), watcher, orders)
+        _serve(RankSocket(listener, watcher), watcher, orders)
         if watcher.log:
             watcher.log.stderr = None
         os.close(stderr)
         watcher.finish(_LAST_DELIVERY)
-        for errand in watcher.desk.errands:
-            errand.join(actions.COMMAND_DEADLINE + 10)
-        watcher.desk.drain(_LAST_DELIVERY)
+        for task in watcher.reporter.tasks:
+            task.join(actions.COMMAND_DEADLINE + 10)
+        watcher.reporter.drain(_LAST_DELIVERY)
     finally:
         os._exit(0)  # an exporter's threads may still be waiting for a dead endpoint
 
 
 def host_on_thread(listener: socket.socket, orders: dict[str, Any]) -> None:
     watcher = Watcher(orders["key"], Settings(**orders["settings"]))
-    reception, pid = Reception(listener, watcher), os.getpid()
+    rank_socket, pid = RankSocket(listener, watcher), os.getpid()
 
     def serve() -> None:
-        _serve(reception, watcher, orders)
+        _serve(rank_socket, watcher, orders)
         watcher.finish(_LAST_DELIVERY)
 
     def at_exit() -> None:
         """Later exit handlers are still watched; this only sends the final counts."""
         if os.getpid() == pid and not watcher.stopping:
-            watcher.desk.drain(0.05)
-            watcher.exports.remove_target()
-            if watcher.exports.pusher:
-                watcher.exports.pusher.flush(_LAST_DELIVERY_IN_A_RANK)
+            watcher.reporter.drain(0.05)
+            watcher.endpoints.remove_target()
+            if watcher.endpoints.pusher:
+                watcher.endpoints.pusher.flush(_LAST_DELIVERY_IN_A_RANK)
 
     def after_fork() -> None:
-        reception.forget()
-        if watcher.exports.server:
-            watcher.exports.server.listener.close()
+        rank_socket.forget()
+        if watcher.endpoints.server:
+            watcher.endpoints.server.listener.close()
 
     atexit.register(at_exit)
     os.register_at_fork(after_in_child=after_fork)
@@ -85,29 +87,29 @@ def watch_log(settings: Settings, options: LogOptions) -> int:
         )
     key = os.urandom(8).hex()
     watcher = Watcher(key, settings)
-    watcher.log = LogWorld(options, settings, watcher.desk, None)
+    watcher.log = LoggedJob(options, settings, watcher.reporter, None)
     watcher.log.stderr = 2
     _stop_on(watcher, signal.SIGTERM, signal.SIGINT)
-    watcher.exports.start()
-    if server := watcher.exports.server:
-        watcher.desk.say(2, [f"Following {options.path}; metrics are on port {server.port}"])
+    watcher.endpoints.start()
+    if server := watcher.endpoints.server:
+        watcher.reporter.say(2, [f"Following {options.path}; metrics are on port {server.port}"])
     if listener := spawn.claim(key):
-        Reception(listener, watcher)
+        RankSocket(listener, watcher)
     watcher.run()
     watcher.finish(_LAST_DELIVERY)
     return 0
 
 
-def _serve(reception: Reception, watcher: Watcher, orders: dict[str, Any]) -> None:
+def _serve(rank_socket: RankSocket, watcher: Watcher, orders: dict[str, Any]) -> None:
     try:
-        watcher.exports.start(_PREDECESSOR_LEAVES if orders.get("takeover") else 0)
+        watcher.endpoints.start(_PREDECESSOR_LEAVES if orders.get("takeover") else 0)
         if orders.get("takeover"):
             with watcher.lock:
-                watcher.roster.adopt(watcher.key, watcher.clock.now)
+                watcher.membership.adopt(watcher.key, watcher.clock.now)
         watcher.run()
     finally:
-        watcher.exports.stop_serving()  # first, so that a successor gets the same port
-        reception.close()
+        watcher.endpoints.stop_serving()  # first, so that a successor gets the same port
+        rank_socket.close()
 
 
 def _stop_on(watcher: Watcher, *signals: signal.Signals) -> None:

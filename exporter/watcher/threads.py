@@ -21,20 +21,20 @@ def start(target: Callable[..., object], *args: Any) -> threading.Thread:
     return thread
 
 
-class Courier:
-    """Does errands in order on one thread, and refuses new ones while too many wait."""
+class TaskQueue:
+    """Does tasks in order on one thread, and refuses new ones while too many wait."""
 
     def __init__(self, on_error: Callable[[Exception], None]) -> None:
-        self._errands: queue.Queue[tuple[Callable[[], object], threading.Event]] = queue.Queue(64)
+        self._tasks: queue.Queue[tuple[Callable[[], object], threading.Event]] = queue.Queue(64)
         self._on_error = on_error
         self._thread: threading.Thread | None = None
 
-    def send(self, errand: Callable[[], object]) -> threading.Event:
-        """The event is set when the errand is over, however it went."""
+    def send(self, task: Callable[[], object]) -> threading.Event:
+        """The event is set when the task is over, however it went."""
         self._thread = self._thread or start(self._run)
         done = threading.Event()
         try:
-            self._errands.put_nowait((errand, done))
+            self._tasks.put_nowait((task, done))
         except queue.Full:
             self._on_error(TimeoutError("an earlier write has not returned"))
             done.set()
@@ -46,9 +46,9 @@ class Courier:
 
     def _run(self) -> None:
         while True:
-            errand, done = self._errands.get()
+            task, done = self._tasks.get()
             try:
-                errand()
+                task()
             except Exception as error:
                 self._on_error(error)
             done.set()

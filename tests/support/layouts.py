@@ -3,7 +3,7 @@
 from collections import defaultdict
 from itertools import product
 
-from exporter.diagnosis.model import Group, Operation, Rank
+from exporter.model.snapshots import Group, Operation, Rank
 from exporter.ranges import format_ranks
 
 

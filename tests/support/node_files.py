@@ -3,8 +3,8 @@
 import json
 from dataclasses import replace
 
-from exporter.diagnosis import codec
-from exporter.diagnosis.model import Frame, Group, Incident, Operation, Rank, Thread
+from exporter.model import codec
+from exporter.model.snapshots import Frame, Group, Incident, Operation, Rank, Thread
 from exporter.ranges import format_ranks
 
 START = 1_750_000_000.0

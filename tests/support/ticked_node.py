@@ -6,8 +6,8 @@ import sys
 
 from exporter import spawn
 from exporter.settings import load
-from exporter.watcher.core import Watcher
-from exporter.watcher.reception import Reception
+from exporter.watcher.loop import Watcher
+from exporter.watcher.rank_socket import RankSocket
 from tests.support.job import ROOT
 from tests.support.waiting import wait_for
 
@@ -21,7 +21,7 @@ class Node:
         self.key, self.processes = os.urandom(8).hex(), []
         self.listener = spawn.claim(self.key)
         self.watcher = Watcher(self.key, load({}, {}))
-        self.reception = None
+        self.rank_socket = None
 
     def start_rank(self, number, script=RANK, **more_env):
         """Returns once it has handed over its board."""
@@ -34,11 +34,11 @@ class Node:
         return process
 
     def open(self):
-        self.reception = Reception(self.listener, self.watcher)
+        self.rank_socket = RankSocket(self.listener, self.watcher)
 
     def admits(self, process):
-        wait_for(lambda: process.pid in self.watcher.roster.trackers, "the rank to be admitted")
-        return self.watcher.roster.trackers[process.pid]
+        wait_for(lambda: process.pid in self.watcher.membership.trackers, "the rank to be admitted")
+        return self.watcher.membership.trackers[process.pid]
 
     def tick(self):
         with self.watcher.lock:
@@ -48,7 +48,7 @@ class Node:
     def close(self):
         for process in self.processes:
             end(process)
-        (self.reception or self.listener).close()
+        (self.rank_socket or self.listener).close()
 
 
 def end(process):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import yaml
 
-from exporter.diagnosis.model import Group, Operation, Rank
+from exporter.model.snapshots import Group, Operation, Rank
 from exporter.outputs.metrics import MERGE_ABOVE, samples
 from tests.support.servers import ROOT, program
 

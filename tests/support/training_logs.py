@@ -4,8 +4,8 @@ import io
 import json
 from pathlib import Path
 
-from exporter.watcher.logs import LogOptions, LogSteps
-from exporter.watcher.logs.once import write_steps
+from exporter.readers.logs import LogOptions, LogSteps
+from exporter.readers.logs.once import write_steps
 
 RECORDED = Path(__file__).resolve().parents[1] / "data" / "logs"
 

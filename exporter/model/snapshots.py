@@ -1,0 +1,185 @@
+"""What is known about a rank at one moment, and what is concluded from it.
+
+Incident and dump files hold these fields by name, so a field may be added, with a default, but
+never renamed or removed.
+"""
+
+import os
+from dataclasses import dataclass, field
+from typing import Literal
+
+State = Literal[
+    "running", "waiting", "busy", "idle", "gil_held", "stopped", "dead", "finished"
+]  # fmt: skip
+Cause = Literal["absent", "mismatch", "cycle", "transport", "stalled"]
+Origin = Literal["user", "package", "torch", "python", "exporter", "native"]
+
+GONE: tuple[State, ...] = ("dead", "finished")
+CANNOT_ACT: tuple[State, ...] = ("stopped", *GONE)
+POINT_TO_POINT = ("send", "recv")
+SET_UP_SEQ, TRANSFER_SEQ = 0, -1  # the `seq` of operations that have no position
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    origin: Origin = "user"
+
+    @property
+    def site(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def short_site(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
+
+Stack = tuple[Frame, ...]  # innermost frame first
+
+
+@dataclass(frozen=True, slots=True)
+class Thread:
+    name: str
+    stack: Stack = ()
+    ident: int = 0
+    owns_gil: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Child:
+    """A descendant of a rank, such as a DataLoader worker."""
+
+    pid: int
+    name: str
+    threads: tuple[Thread, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """A collective, a send, a recv or a group's set-up."""
+
+    group: str
+    op: str  # all_reduce, barrier, send, new_group, ...
+    seq: int = 0  # a collective's position in its group, from 1
+    dtype: str = ""
+    size: int | None = None  # in elements, where the members must agree on it
+    root: int | None = None  # a global rank; for send and recv, the peer (None: any)
+    age: float = 0.0  # seconds since it was issued
+    started: bool | None = None  # whether the device has begun it, where that can be known
+    stack: Stack = ()  # of the call that issued it
+    exception: str = ""  # being handled when it was issued
+    error: str = ""  # what it failed with
+    on_device: bool = False  # its call returned once it was queued, as with NCCL
+
+    @property
+    def is_transfer(self) -> bool:
+        """A send or a recv, which takes no position in its group."""
+        return self.seq == TRANSFER_SEQ
+
+    @property
+    def is_set_up(self) -> bool:
+        return self.seq == SET_UP_SEQ
+
+    @property
+    def is_collective(self) -> bool:
+        return self.seq > SET_UP_SEQ
+
+    @property
+    def signature(self) -> str:
+        """What all members must agree on at one position."""
+        shape = self.dtype + ("" if self.size is None else f"[{self.size}]")
+        root = "" if self.root is None else f"root={self.root}"
+        details = "" if self.op in POINT_TO_POINT else ", ".join(filter(None, (shape, root)))
+        return f"{self.op}({details})" if details else self.op
+
+
+@dataclass(frozen=True, slots=True)
+class Histogram:
+    """Observations and their sum for each bucket of `exporter.board.BUCKETS`, then +Inf."""
+
+    counts: tuple[int, ...] = ()
+    sums: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    name: str  # `default_pg`, or `KIND[MEMBERS]` with `#N` for a repeat; equal on all members
+    members: str  # global ranks, in the compact form of `exporter.ranges`
+    position: int = 0  # of the last collective issued; send and recv take none
+    issued: int = 0  # collectives, sends and recvs
+    completed: int = 0
+    timeout: float = 1800.0
+    latency: dict[str, Histogram] = field(default_factory=dict)  # by op
+    device_time: dict[str, Histogram] = field(default_factory=dict)  # by op, where measured
+
+
+@dataclass(frozen=True, slots=True)
+class WaitCounter:
+    calls: int = 0
+    active: int = 0
+    busy_seconds: float = 0.0
+
+
+@dataclass(slots=True, kw_only=True)
+class Rank:
+    rank: int
+    run: str = ""
+    world: str = ""  # tells apart the worlds of one run; may change when the job restarts
+    world_size: int = 1
+    attempt: int = 0
+    host: str = ""
+    pid: int = 0
+    scheduler: dict[str, str] = field(default_factory=dict)  # slurm_job_id, k8s_namespace, k8s_job
+
+    state: State = "running"
+    step: int = 0
+    steps: int = 0
+    step_backs: int = 0  # how often `step` has fallen, across restarts
+    phase: str = ""
+    stalled: float = 0.0  # seconds since it last made progress
+    quiet: float = 0.0  # seconds since it last progressed, worked, entered a wait, stopped or died
+    idle_limit: float = 30.0  # in force now: the start-up, learned or phase limit
+    busy_limit: float = 1440.0
+    computing: bool = False  # waiting, but it may be doing real work meanwhile
+    can_stall: bool = False  # it has made steps and has not lately idled by design
+    ending: bool = False  # its job is being torn down
+
+    # The rest is filled in only while the rank makes no progress, or for a dump.
+    site: str = ""  # file:line
+    function: str = ""  # the function at the site
+    stack: Stack = ()  # of the training thread
+    thread_name: str = ""
+    exception: str = ""  # that has ended its main thread
+    exception_stack: Stack = ()
+    threads: tuple[Thread, ...] = ()  # the others
+    children: tuple[Child, ...] = ()
+    waits: tuple[Operation, ...] = ()  # what holds it up, oldest first; empty unless waiting
+    pending: tuple[Operation, ...] = ()  # all that has not completed, oldest first
+    recent: tuple[Operation, ...] = ()  # its last operations, oldest first, pending ones included
+    trace_id: str = ""
+
+    groups: dict[str, Group] = field(default_factory=dict)
+    step_duration: Histogram = Histogram()
+    wait_counters: dict[str, WaitCounter] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)  # our own failing parts, and why
+
+
+@dataclass(slots=True, kw_only=True)
+class Incident:
+    """The content of an incident file or, with no cause, of a dump file."""
+
+    version: int = 1
+    run: str = ""
+    world: str = ""
+    attempt: int = 0
+    cause: Cause | None = None
+    culprits: tuple[int, ...] = ()
+    summary: str = ""
+    started_at: float = 0.0
+    detected_at: float = 0.0
+    resolved_at: float | None = None
+    trace_id: str = ""
+    notes: tuple[str, ...] = ()  # dumps that did not return, what is lost, actions taken
+    ranks: tuple[Rank, ...] = ()

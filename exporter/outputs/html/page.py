@@ -1,0 +1,107 @@
+"""An incident as one page that needs no script, no network and no other file."""
+
+from collections.abc import Iterator, Sequence
+from importlib.resources import files
+
+from exporter.diagnosis.summary import name_ranks, name_seconds
+from exporter.model.snapshots import Incident
+from exporter.outputs.html.history import history_tables
+from exporter.outputs.html.ranks import rank_overview
+from exporter.outputs.html.stacks import call_stacks, thread_stacks
+from exporter.outputs.html.tags import Content, Markup, counted, render, section, tag
+from exporter.outputs.html.waits import ordered_waits, wait_rows
+from exporter.outputs.text import moment
+
+_HEAD = Markup(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    '<meta http-equiv="Content-Security-Policy"'
+    " content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+)
+_CAUSES = {
+    "absent": "Ranks wait for one that has not arrived",
+    "mismatch": "Ranks issued different collectives",
+    "cycle": "Ranks wait for each other",
+    "transport": "A collective that every member issued does not complete",
+    "stalled": "No rank waits and none makes progress",
+}
+
+
+def html_report(incident: Incident, sources: Sequence[str] = ()) -> str:
+    """The page, in ASCII. `sources` are lines that say which files it was made from."""
+    ranks, culprits = incident.ranks, frozenset(incident.culprits)
+    waits = ordered_waits(ranks, culprits)
+    parts: dict[str, tuple[str, str, Sequence[Content]]] = {
+        "ranks": (
+            "Ranks",
+            "Point at a rank for its host, step and line.",
+            rank_overview(ranks, culprits),
+        ),
+        "waits": (
+            "Who waits for whom",
+            "The waits nearest to the cause come first.",
+            wait_rows(waits, culprits),
+        ),
+        "collectives": (
+            "Last collectives",
+            "In a large group, ranks with the same history share a column.",
+            history_tables(ranks, [wait for _, wait in waits], culprits),
+        ),
+        "calls": (
+            "Stuck calls",
+            "Where each unfinished or failed operation was issued, innermost frame first.",
+            call_stacks(ranks, culprits),
+        ),
+        "stacks": (
+            "Stacks",
+            "Equal stacks are merged, the odd one first. The marked frame is the site.",
+            thread_stacks(ranks, culprits),
+        ),
+        "files": ("Files", "", [tag("div", line, css="source") for line in sources]),
+    }
+    sections = {anchor: section(anchor, *part) for anchor, part in parts.items()}
+    links = (tag("a", parts[name][0], href=f"#{name}") for name in parts if sections[name])
+    style = files("exporter.outputs.html").joinpath("page.css").read_text(encoding="ascii")
+    title = f"Hang ({incident.cause})" if incident.cause else "Stacks"
+    head = tag("head", _HEAD, tag("title", f"{title}: {incident.run}"), tag("style", Markup(style)))
+    body = tag("body", tag("main", _verdict(incident), tag("nav", links), sections.values()))
+    page = f"<!DOCTYPE html>\n{render(tag('html', head, body, lang='en'))}\n"
+    return page.encode("ascii", "xmlcharrefreplace").decode()
+
+
+def _verdict(incident: Incident) -> Markup:
+    cause = incident.cause
+    badges = [tag("span", f"Hang: {cause}" if cause else "No verdict", css="badge")]
+    if incident.resolved_at is not None:
+        badges.append(tag("span", "Resolved", css="badge resolved"))
+    facts = (tag("div", tag("dt", name), tag("dd", value)) for name, value in _facts(incident))
+    return tag(
+        "header",
+        tag("p", badges, tag("span", incident.run, css="run")),
+        tag("h1", _CAUSES[cause] if cause else "What the ranks were doing"),
+        tag("p", incident.summary, id="summary"),
+        tag("dl", facts),
+        (tag("p", f"Note: {note}", css="note") for note in incident.notes),
+        css="hang" if cause else "",
+        id="verdict",
+    )
+
+
+def _facts(incident: Incident) -> Iterator[tuple[str, Content]]:
+    blamed = set(incident.culprits)
+    culprits = [rank for rank in incident.ranks if rank.rank in blamed]
+    if incident.cause:
+        yield "Culprit", name_ranks(blamed) if blamed else "none"
+    for name, values in (
+        ("Host", {r.host for r in culprits}),
+        ("Site", {r.site for r in culprits}),
+    ):
+        if known := sorted(values - {""}):
+            more = f" and {len(known) - 2:,} more" if len(known) > 2 else ""
+            yield name, ", ".join(known[:2]) + more
+    hosts = len({rank.host for rank in incident.ranks})
+    yield "Seen", f"{counted(len(incident.ranks), 'rank')} on {counted(hosts, 'host')}"
+    yield "Detected" if incident.cause else "Taken", moment(incident.detected_at)
+    if incident.resolved_at is not None:
+        yield "Lasted", name_seconds(incident.resolved_at - incident.started_at)
+    if incident.trace_id:
+        yield "Trace", tag("code", incident.trace_id)

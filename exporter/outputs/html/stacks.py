@@ -1,0 +1,75 @@
+"""The page's merged stacks."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from exporter.diagnosis.stacks import SharedStack, merge_stacks, site_frame, stuck_worker
+from exporter.diagnosis.summary import name_operation
+from exporter.model.snapshots import Rank, Stack
+from exporter.outputs.html.tags import Content, Markup, left_out, ranks_chip, site, tag
+from exporter.outputs.html.waits import name_waits
+
+_MOST_STACKS = 40
+_MOST_OPEN = 3
+_MOST_FRAMES = 120
+
+
+def thread_stacks(ranks: Sequence[Rank], culprits: Collection[int]) -> list[Content]:
+    workers = {stuck_worker(rank) for rank in ranks if rank.rank in culprits}
+
+    def order(shared: SharedStack) -> tuple[bool, bool]:
+        telling = not shared.thread or shared.stack in workers
+        return not telling, not any(number in culprits for number in shared.ranks)
+
+    stacks = sorted(merge_stacks(ranks), key=order)
+    if len(stacks) > _MOST_STACKS:  # the commonest is the norm to compare with
+        commonest = max(stacks, key=lambda shared: (not shared.thread, len(shared.ranks)))
+        index = min(stacks.index(commonest), _MOST_STACKS - 1)
+        stacks.remove(commonest)
+        stacks.insert(index, commonest)
+    blocks = [
+        _block(
+            [ranks_chip(shared.ranks, culprits), shared.thread or "training thread"],
+            shared.stack,
+            opened=index < _MOST_OPEN and not order(shared)[0],
+        )
+        for index, shared in enumerate(stacks[:_MOST_STACKS])
+    ]
+    return [blocks, left_out(len(stacks) - _MOST_STACKS, "stacks")]
+
+
+def call_stacks(ranks: Sequence[Rank], culprits: Collection[int]) -> list[Content]:
+    alike = defaultdict(list)
+    for rank in ranks:
+        for op in (*(rank.waits or rank.pending), *(op for op in rank.recent if op.error)):
+            kind = op.signature, op.group.partition("[")[0]
+            alike[kind, op.stack, op.exception, op.error].append((rank.rank, op))
+    ordered = sorted(
+        alike.values(), key=lambda same: (not any(n in culprits for n, _ in same), len(same))
+    )
+    blocks = []
+    for index, same in enumerate(ordered[:_MOST_STACKS]):
+        first, calls = same[0][1], [op for _, op in same]
+        one = len(set(map(name_operation, calls))) == 1
+        name = name_operation(first, detailed=True) if one else name_waits(calls)
+        remarks = (("While handling", first.exception), ("Failed with", first.error))
+        notes = [tag("p", f"{lead} ", tag("code", t), css="error") for lead, t in remarks if t]
+        heading = [ranks_chip({number for number, _ in same}, culprits), name]
+        opened = index < _MOST_OPEN and (bool(notes) or same[0][0] in culprits)
+        blocks.append(_block(heading, first.stack, notes, opened=opened))
+    return [blocks, left_out(len(ordered) - _MOST_STACKS, "calls")]
+
+
+def _block(heading: Content, stack: Stack, notes: Content = None, *, opened: bool) -> Markup:
+    marked = stack.index(frame) if (frame := site_frame(stack)) else -1
+    half = _MOST_FRAMES // 2
+    items = []
+    for depth, frame in enumerate(stack):
+        if depth < half or depth >= len(stack) - half or depth == marked:
+            place = tag("span", frame.site if frame.line else frame.file)
+            css = f"from-{frame.origin}{' marked' * (depth == marked)}"
+            items.append(tag("li", tag("b", frame.function), " ", place, css=css, value=str(depth)))
+        elif depth == half + (marked == half):
+            items.append(tag("li", f"… middle of {len(stack):,} frames left out", css="gap"))
+    summary = tag("summary", heading, " ", site(stack))
+    return tag("details", summary, notes, tag("ol", items), **({"open": ""} if opened else {}))

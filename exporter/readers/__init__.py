@@ -1,0 +1,1 @@
+"""Files, scraped metrics and logs, read into snapshots."""

@@ -1,0 +1,93 @@
+"""Finds and reads incident and dump files, which may have come a long way."""
+
+import json
+import os
+import stat
+from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatch
+from typing import Any
+
+from exporter.model import codec
+from exporter.model.snapshots import Incident
+from exporter.ranges import MAX_RANKS, parse_ranks
+
+MAX_BYTES = 512 << 20
+NAMES = ("incident-*.json", "dump-*.json")
+_DETAILS = ("stack", "threads", "children", "pending", "recent", "wait_counters")
+
+
+class BadFile(Exception):
+    """The message says why the file is skipped."""
+
+
+def find(paths: Sequence[str], skip: Callable[[str, str], None]) -> Iterator[str]:
+    """A named file counts whatever its name; in a folder, only those that we would write."""
+    seen = set()
+    for path in map(os.path.expanduser, paths):
+        for name in _walk(path, skip) if os.path.isdir(path) else [path]:
+            if (real := os.path.realpath(name)) not in seen:
+                seen.add(real)
+                yield name
+
+
+def load(path: str, outline: bool = False) -> Incident:
+    """An outline has no threads or history: enough to tell which hang the file belongs to."""
+    data = _parse(path)
+    if not isinstance(data, dict) or type(data.get("version")) is not int or "ranks" not in data:
+        raise BadFile("not an incident or a dump file")
+    if data["version"] != Incident().version:
+        newer = data["version"] > Incident().version
+        advice = "; upgrade hang-exporter" if newer else ""
+        raise BadFile(f"its format is version {data['version']}, and this reads version 1{advice}")
+    if outline and isinstance(data["ranks"], list):
+        for rank in data["ranks"]:
+            for key in _DETAILS if isinstance(rank, dict) else ():
+                rank.pop(key, None)
+    try:
+        return _checked(codec.decode(Incident, data))
+    except ValueError as error:
+        raise BadFile(f"damaged: {error}") from None
+
+
+def _walk(folder: str, skip: Callable[[str, str], None]) -> Iterator[str]:
+    walk = os.walk(folder, onerror=lambda error: skip(error.filename, error.strerror or ""))
+    for parent, folders, names in walk:
+        folders.sort()
+        for name in sorted(names):
+            if any(fnmatch(name, pattern) for pattern in NAMES):
+                yield os.path.join(parent, name)
+
+
+def _parse(path: str) -> Any:
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise BadFile("not a regular file")
+        if status.st_size > MAX_BYTES:
+            raise BadFile(f"larger than {MAX_BYTES >> 20} MiB")
+        with open(path, "rb") as file:
+            content = file.read()
+    except OSError as error:
+        raise BadFile(error.strerror) from None
+    # A stray byte in a name, as an editor's code page leaves, should not cost the verdict.
+    text = content.decode(json.detect_encoding(content), errors="replace").strip("\ufeff\0\x1a")
+    if not text.strip():
+        raise BadFile("empty")
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        kind = "truncated or damaged JSON" if text.lstrip().startswith("{") else "not JSON"
+        raise BadFile(f"{kind}: {error}") from None
+
+
+def _checked(incident: Incident) -> Incident:
+    if not incident.ranks:
+        raise ValueError("it holds no rank")
+    if len({rank.rank for rank in incident.ranks}) < len(incident.ranks):
+        raise ValueError("it holds a rank twice")
+    for rank in incident.ranks:
+        if not (0 <= rank.rank < MAX_RANKS and 0 <= rank.world_size <= MAX_RANKS):
+            raise ValueError(f"a rank or a world size is outside 0 to {MAX_RANKS}")
+        for group in rank.groups.values():
+            parse_ranks(group.members)
+    return incident

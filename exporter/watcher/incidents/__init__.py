@@ -1,0 +1,1 @@
+"""Opening an incident, gathering its evidence, recording it and acting on it."""

@@ -1,0 +1,74 @@
+"""What is done about a hang, if the user has asked for more than a report."""
+
+import contextlib
+import os
+import shlex
+import signal
+import subprocess
+from collections.abc import Callable, Sequence
+
+from exporter.ranges import format_ranks
+from exporter.watcher.incidents.open_incident import OpenIncident
+from exporter.watcher.sources import procfs
+
+COMMAND_DEADLINE = 60.0
+_SAVE_DEADLINE = 10.0
+
+
+def act(
+    case: OpenIncident, ranks: Sequence[procfs.Process], page_delay: Callable[[], float]
+) -> None:
+    settings = case.settings
+    case.saved.wait(_SAVE_DEADLINE)
+    if settings.on_hang_exec and not case.inherited:
+        if problem := _run_command(settings.on_hang_exec, case):
+            case.say(problem)
+        case.amend(problem or "the on-hang command has run")
+    if settings.on_hang == "terminate" and ranks:
+        # A job that is gone never pages, so the page has to leave first.
+        if case.over.wait(settings.terminate_after or page_delay()):
+            return
+        case.say("Ending the job's ranks, as on_hang=terminate asks")
+        case.amend("the job's ranks were ended, as on_hang=terminate asks").wait(_SAVE_DEADLINE)
+        if not case.over.is_set():
+            end_processes(ranks)
+
+
+def end_processes(ranks: Sequence[procfs.Process]) -> None:
+    """SIGKILL reaches a stopped process, and no handler can turn it into a clean exit."""
+    alive = list(filter(procfs.is_alive, ranks))
+    children = [pid for rank in alive for pid in procfs.descendants(rank.pid)]
+    targets = [*alive, *filter(None, map(procfs.process, children))]
+    for target in sorted(targets, key=lambda each: each.pid == os.getpid()):  # ourselves last
+        if procfs.is_alive(target):
+            with contextlib.suppress(OSError):
+                os.kill(target.pid, signal.SIGKILL)
+
+
+def _run_command(command: str, case: OpenIncident) -> str:
+    """What went wrong, if anything."""
+    incident = case.incident
+    facts = {
+        "HANG_INCIDENT_FILE": str(case.path),
+        "HANG_RUN": incident.run,
+        "HANG_CAUSE": incident.cause or "",
+        "HANG_CULPRITS": format_ranks(incident.culprits, compact=True),
+    }
+    try:
+        process = subprocess.Popen(
+            [*shlex.split(command), str(case.path)],
+            env={**os.environ, **facts},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    except OSError as error:
+        return f"the on-hang command could not be started: {error.strerror}"
+    try:
+        code = process.wait(COMMAND_DEADLINE)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        return f"the on-hang command was ended after {COMMAND_DEADLINE:.0f} s"
+    return f"the on-hang command exited with code {code}" if code else ""

@@ -1,0 +1,238 @@
+"""Deciding when to take stacks of a world, and when its stall becomes an incident."""
+
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from exporter import board
+from exporter.diagnosis.diagnose import Finding
+from exporter.diagnosis.summary import name_seconds, summarise
+from exporter.identity import digest
+from exporter.model.snapshots import Incident
+from exporter.outputs import files, text
+from exporter.watcher import threads
+from exporter.watcher.incidents import actions, evidence, records
+from exporter.watcher.incidents.open_incident import OpenIncident
+from exporter.watcher.incidents.reporter import Reporter
+from exporter.watcher.incidents.stack_dumps import Dump
+from exporter.watcher.state.tracker import Tracker
+from exporter.watcher.state.world import World
+
+_LEAD = 1.5  # a dump starts this long before a verdict is due
+_PATIENCE = 1.0  # and the verdict waits this much longer for it
+_FRESH_FOR = 3.0
+_RULES_MAY_PAGE_AFTER = 2.0  # with a second to take the dump
+_GATHER_FAILURES = 1.0
+
+
+@dataclass
+class _Taking:
+    dump: Dump
+    began: float
+    marks: set[str]
+    stuck: list[Tracker]  # when it began
+    used: bool = False
+
+    @property
+    def outdated(self) -> bool:
+        return any(tracker.progress != self.dump.progress[tracker] for tracker in self.stuck)
+
+
+class Detector:
+    def __init__(self, world: World, reporter: Reporter, page_delay: Callable[[], float]) -> None:
+        self._world, self._reporter, self._page_delay = world, reporter, page_delay
+        self.case: OpenIncident | None = None
+        self._involved: dict[Tracker, int] = {}
+        self._taking: _Taking | None = None
+        self._periodic: Dump | None = None
+        self._periodic_at: float | None = None
+        self._failed_at: float | None = None
+        self._trace_id = ""
+        self._stall_began = 0.0
+        self._finding: Finding
+
+    def stderr(self) -> int | None:
+        trackers = sorted(self._world.trackers.items())
+        return next((each.stderr for _, each in trackers if each.stderr is not None), None)
+
+    def update(self, now: float, all_ranks: Collection[int]) -> None:
+        world = self._world
+        self._tell_failures(now)
+        self._dump_on_schedule(now, all_ranks)
+        if self.case and any(each.progress != was for each, was in self._involved.items()):
+            seconds = name_seconds(now - self._stall_began)
+            self.case.say(f"The hang in {world.key.run} has ended by itself after {seconds}")
+            self.close("the hang ended by itself")
+        self._use_dump(now)
+        if self._taking and not self.case and not world.ranks:
+            self._taking = None
+        if not any(tracker.trace_id for tracker in world.live) and self._taking is None:
+            self._trace_id = ""
+        if self.case or not world.ranks:
+            return
+        finding = world.finding if world.finding and world.finding.conclusive else None
+        taking = self._taking
+        if taking and (taking.outdated or (taking.used and now - taking.began > _FRESH_FOR)):
+            taking = self._taking = None
+        if taking and taking.used and taking.marks == {"early"}:
+            taking = None
+        if taking is None and (marks := self._new_marks(finding)):
+            stuck = [tracker for tracker in world.live if tracker.state != "running"]
+            dump = Dump(world.live, all_ranks, with_py_spy=marks != {"early"})
+            taking = self._taking = _Taking(dump, now, marks, stuck)
+            self._trace_id = self._trace_id or os.urandom(16).hex()
+        ready = taking and (taking.used or now - taking.began >= _LEAD + _PATIENCE)
+        if finding and finding.due and taking and ready:
+            self._open(finding, taking, now)
+
+    def close(self, how: str) -> None:
+        if self.case:
+            self.case.close(how)
+        self.case = self._taking = None
+
+    def dump_record(self, dump: Dump, now: float, trace_id: str) -> Incident:
+        ranks = self._world.snapshots(now)
+        records.add_history(self._world, ranks)
+        return records.record(records.add_stacks(ranks, dump, None), None, trace_id, dump.notes)
+
+    def _new_marks(self, finding: Finding | None) -> set[str]:
+        """Reasons to dump. Each counts once in a rank's stall."""
+        marks = {"verdict"} if finding and finding.remaining <= _LEAD else set()
+        early = not self._world.whole and all(
+            rank.stalled >= _RULES_MAY_PAGE_AFTER for rank in self._world.ranks
+        )
+        for rank in self._world.ranks:
+            tracker = self._world.trackers[rank.rank]
+            if tracker.gone or tracker.resting or rank.ending:
+                continue
+            reached = {
+                "early": early,
+                "frozen": rank.state in ("stopped", "gil_held") and rank.quiet >= 1,
+                "quiet": rank.quiet >= rank.idle_limit - _LEAD and rank.stalled >= 1,
+                "long": rank.stalled >= rank.idle_limit,
+                "busy": rank.stalled >= rank.busy_limit - _LEAD and rank.stalled >= 1,
+            }
+            new = {mark for mark, holds in reached.items() if holds} - tracker.marks
+            tracker.marks |= new
+            marks |= new
+        return marks
+
+    def _use_dump(self, now: float) -> None:
+        taking, world = self._taking, self._world
+        if taking is None or taking.used or not taking.dump.done.is_set():
+            return
+        taking.used, dump = True, taking.dump
+        self._note_fault(dump, taking.marks != {"early"})
+        still_stuck = [t for t in dump.trackers if t.progress == dump.progress[t] and not t.gone]
+        for tracker in still_stuck:
+            tracker.take_stacks(dump.stacks[tracker].threads, dump.stacks[tracker].children)
+            tracker.trace_id = self._trace_id
+        if self.case:
+            self._complete_case(self.case, dump)
+        elif still_stuck and world.ranks and taking.marks - {"verdict"}:
+            self._report_stall(taking, now)
+
+    def _report_stall(self, taking: _Taking, now: float) -> None:
+        world, finding = self._world, self._world.finding
+        if finding and finding.conclusive and finding.remaining <= _LEAD:
+            return  # the incident will carry these stacks
+        dump = self.dump_record(taking.dump, now, self._trace_id)
+        self._reporter.span(dump)
+        folder = world.settings.folder
+        if not world.whole and taking.marks != {"early"}:
+            self._reporter.write(lambda: files.save_dump(folder, dump))
+        if "long" not in taking.marks:
+            return
+        sites = {rank.site for rank in dump.ranks if rank.waits}
+        topic = f"{world.key.run} {sorted(sites)}"
+        if not world.whole:
+            line = (
+                f"No progress here: {dump.summary}. This node sees only part of the job, so the"
+                f" verdict is left to the rules. Stacks: {files.run_folder(folder, dump.run)}"
+            )
+            self._reporter.say_once(self.stderr(), topic, line)
+        elif finding and finding.cause == "absent":
+            line = f"Slow, but not hung so far: {summarise(finding, dump.ranks)}"
+            self._reporter.say_once(self.stderr(), topic, line)
+
+    def _open(self, finding: Finding, taking: _Taking, now: float) -> None:
+        world = self._world
+        ranks = world.snapshots(now)
+        records.add_history(world, ranks)
+        ranks = records.add_stacks(ranks, taking.dump, finding)
+        notes = taking.dump.notes if taking.used else ["some stacks have not arrived yet"]
+        incident = records.record(ranks, finding, self._trace_id, notes)
+        involved = set(finding.culprits).union(*(wait.ranks for wait in finding.waits))
+        self._involved = {t: t.progress for n, t in world.trackers.items() if n in involved}
+        self._stall_began = now - (incident.detected_at - incident.started_at)
+        self._finding = finding
+        stuck = sorted((t.pid, t.process.born, t.progress) for t in self._involved if not t.gone)
+        mark = digest(str(stuck))[:8]
+        self.case = OpenIncident(incident, mark, world.settings, self._reporter, self.stderr)
+        for tracker in world.trackers.values():
+            tracker.trace_id = self._trace_id
+        self._reporter.span(incident)
+        if taking.used:
+            self._follow_up(self.case)
+
+    def _complete_case(self, case: OpenIncident, dump: Dump) -> None:
+        ranks = records.add_stacks(case.incident.ranks, dump, self._finding)
+        summary, told = summarise(self._finding, ranks), case.incident.summary
+        case.incident.notes = ()
+        case.amend(*dump.notes, ranks=tuple(ranks), summary=summary)
+        if summary != told:
+            self._reporter.span(case.incident)
+        case.say(*[f"With all stacks in: {summary}"] * (summary != told))
+        case.say(*(f"Note: {note}" for note in dump.notes))
+        self._follow_up(case)
+
+    def _follow_up(self, case: OpenIncident) -> None:
+        trackers = self._world.live
+
+        def follow_up() -> None:
+            evidence.gather(case, trackers)
+            actions.act(case, [tracker.process for tracker in trackers], self._page_delay)
+
+        self._reporter.tasks.append(threads.start(follow_up))
+
+    def _note_fault(self, dump: Dump, with_py_spy: bool) -> None:
+        if dump.fault:
+            self._reporter.faults["stacks"] = dump.fault
+        elif with_py_spy:
+            self._reporter.faults.pop("stacks", None)
+
+    def _dump_on_schedule(self, now: float, all_ranks: Collection[int]) -> None:
+        settings = self._world.settings
+        if self._periodic and self._periodic.done.is_set():
+            self._note_fault(self._periodic, True)
+            dump = self.dump_record(self._periodic, now, os.urandom(16).hex())
+            self._periodic = None
+            self._reporter.span(dump)
+            self._reporter.write(lambda: files.save_dump(settings.folder, dump))
+            self._reporter.say(self.stderr(), text.periodic_lines(dump))
+        if settings.dump_interval and self._world.live:
+            self._periodic_at = self._periodic_at or now + settings.dump_interval
+            if now >= self._periodic_at and self._periodic is None:
+                self._periodic_at = max(self._periodic_at + settings.dump_interval, now)
+                self._periodic = Dump(self._world.live, all_ranks)
+
+    def _tell_failures(self, now: float) -> None:
+        """Where the operations that failed or timed out were issued, once for all that share it."""
+        trackers = list(self._world.trackers.values())
+        new = [t for t in trackers if t.reader.cells[board.FAILURES] != t.failures_told]
+        if not new:
+            return
+        self._failed_at = self._failed_at or now
+        if now - self._failed_at < _GATHER_FAILURES and not any(each.gone for each in new):
+            return
+        self._failed_at, failures = None, []
+        for tracker in new:
+            failed = tracker.reader.entries(board.FAILED, board.FAILED)
+            count = tracker.reader.cells[board.FAILURES]
+            failures += [
+                (tracker.number, op) for op, _ in failed[tracker.failures_told - count :][:1]
+            ]
+            tracker.failures_told = count
+        # When a rank crashes or is cancelled, its peers' errors are only the echo of that.
+        if not any(t.state == "dead" and not t.failures_told for t in trackers):
+            self._reporter.say(self.stderr(), text.failure_lines(failures))

@@ -1,0 +1,76 @@
+"""Putting a world's snapshots and a dump together as the content of a file."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from exporter.diagnosis.diagnose import Finding
+from exporter.diagnosis.history import first_divergences
+from exporter.diagnosis.stacks import site_frame
+from exporter.diagnosis.summary import summarise, summarise_part
+from exporter.diagnosis.waits import find
+from exporter.model.snapshots import Incident, Operation, Rank
+from exporter.watcher.incidents.stack_dumps import Dump
+from exporter.watcher.state.tracker import place
+from exporter.watcher.state.world import World
+
+RECENT_KEPT = 32  # of each group
+
+
+def add_history(world: World, ranks: Sequence[Rank]) -> None:
+    """The last few operations, and those at which the ranks first differed, however long ago."""
+    for rank in ranks:
+        rank.recent = world.trackers[rank.rank].history()
+    telling = {(found.group, found.seq) for found in first_divergences(ranks)}
+    telling |= {
+        (wait.group, wait.seq) for rank in ranks for wait in rank.waits if wait.is_collective
+    }
+    for rank in ranks:
+        later: Counter[str] = Counter()
+        kept = []
+        for operation in reversed(rank.recent):
+            later[operation.group] += 1
+            if operation.error or (operation.group, operation.seq) in telling:
+                kept.append(operation)
+            elif later[operation.group] <= RECENT_KEPT:
+                kept.append(_with_site_only(operation))
+        rank.recent = tuple(reversed(kept))
+
+
+def add_stacks(ranks: Sequence[Rank], dump: Dump, finding: Finding | None) -> list[Rank]:
+    trackers = {tracker.number: tracker for tracker in dump.trackers}
+    ranks = [replace(rank) for rank in ranks]
+    for rank in ranks:
+        if tracker := trackers.get(rank.rank):
+            stacks = dump.stacks[tracker]
+            tracker.split_stacks(rank, stacks.threads, stacks.children)
+        differing = finding.position if finding and finding.cause == "mismatch" else None
+        place(rank, differing and (find(rank.pending, differing) or find(rank.recent, differing)))
+    return ranks
+
+
+def record(
+    ranks: Sequence[Rank], finding: Finding | None, trace_id: str, notes: Sequence[str] = ()
+) -> Incident:
+    """An incident or, without a finding, a dump."""
+    now, first = time.time(), ranks[0]
+    stuck = [rank for rank in ranks if rank.state not in ("running", "finished")]
+    return Incident(
+        run=first.run,
+        world=first.world,
+        attempt=first.attempt,
+        cause=finding.cause if finding else None,
+        culprits=finding.culprits if finding else (),
+        summary=summarise(finding, ranks) if finding else summarise_part(stuck),
+        started_at=now - min((rank.stalled for rank in stuck), default=0.0),
+        detected_at=now,
+        trace_id=trace_id,
+        notes=tuple(notes),
+        ranks=tuple(ranks),
+    )
+
+
+def _with_site_only(operation: Operation) -> Operation:
+    frame = site_frame(operation.stack)
+    return replace(operation, stack=(frame,) if frame else ())

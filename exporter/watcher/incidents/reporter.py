@@ -1,0 +1,59 @@
+"""Where the watcher's findings go: the job's stderr, files and spans."""
+
+import contextlib
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from exporter.model.snapshots import Incident
+from exporter.outputs import text
+from exporter.watcher.threads import TaskQueue
+
+_DUMPS_KEPT = 8  # for ranks that export through their own providers
+
+
+class Reporter:
+    def __init__(self, send_span: Callable[[Incident], None]) -> None:
+        self.faults: dict[str, str] = {}
+        self.dumps: deque[tuple[int, Incident]] = deque(maxlen=_DUMPS_KEPT)
+        self.tasks: list[threading.Thread] = []  # that must end before the watcher does
+        self._send_span = send_span
+        self._printer = TaskQueue(lambda error: None)
+        self._writer = TaskQueue(lambda error: self.faults.update(files=str(error)))
+        self._said: set[str] = set()
+
+    def say(self, stderr: int | None, lines: Iterable[str]) -> None:
+        data = text.for_job_log(lines).encode(errors="backslashreplace")
+        if stderr is None or not data:
+            return
+        with contextlib.suppress(OSError):
+            # The task owns a copy: the rank's own is closed as soon as the rank ends.
+            stream = open(os.dup(stderr), "wb")  # noqa: SIM115
+
+            def write() -> None:
+                with stream:
+                    stream.write(data)
+
+            self._printer.send(write)
+
+    def say_once(self, stderr: int | None, topic: str, line: str) -> None:
+        if stderr is not None and topic not in self._said and len(self._said) < 1000:
+            self._said.add(topic)
+            self.say(stderr, [line])
+
+    def write(self, task: Callable[[], object]) -> threading.Event:
+        def write() -> None:
+            task()
+            self.faults.pop("files", None)
+
+        return self._writer.send(write)
+
+    def span(self, incident: Incident) -> None:
+        self.dumps.append((time.monotonic_ns(), incident))  # a number that a successor continues
+        self._send_span(incident)
+
+    def drain(self, seconds: float) -> None:
+        self._printer.drain(seconds)
+        self._writer.drain(seconds)

@@ -1,0 +1,235 @@
+"""The watcher's loop."""
+
+import contextlib
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from exporter import board
+from exporter.model.snapshots import Incident, Rank
+from exporter.outputs.metrics import Sample, samples
+from exporter.settings import Settings
+from exporter.watcher import threads
+from exporter.watcher.export.endpoints import Endpoints
+from exporter.watcher.incidents import records
+from exporter.watcher.incidents.detector import Detector
+from exporter.watcher.incidents.reporter import Reporter
+from exporter.watcher.incidents.stack_dumps import Dump
+from exporter.watcher.logged_job import LoggedJob
+from exporter.watcher.sources import procfs, tcp
+from exporter.watcher.state.membership import Membership
+from exporter.watcher.state.world import World
+
+TICK = 0.5
+_SUSPENDED_AFTER = 5.0  # without a tick: then the job was most likely frozen with us
+_WAIT_FOR_FIRST_RANK = 10.0
+_RULES_PROOF_SECONDS = 3.5  # as in rules/thresholds.rules.yml
+_COUNTERS_EVERY = 2.0
+_DUMP_DEADLINE = 10.0
+
+
+class Clock:
+    """Seconds for which we have been watching. Setting the wall clock does not move it."""
+
+    def __init__(self) -> None:
+        self.now = 1.0
+        self._read_at = time.monotonic()
+        self._epoch = time.time() - self._read_at
+
+    def tick(self) -> float:
+        before, self._read_at = self._read_at, time.monotonic()
+        elapsed = self._read_at - before
+        self.now += elapsed if elapsed < _SUSPENDED_AFTER else TICK
+        return self.now
+
+    @property
+    def heartbeat(self) -> float:
+        return round(self._epoch + self._read_at, 3)
+
+
+class Watcher:
+    def __init__(self, key: str, settings: Settings) -> None:
+        self.key, self._settings = key, settings
+        self.lock = threading.RLock()
+        self.wake = threading.Event()
+        self.clock = Clock()
+        self.membership = Membership()
+        self.endpoints = Endpoints(settings, key, self.samples)
+        self.reporter = Reporter(self.endpoints.send_span)
+        self.log: LoggedJob | None = None
+        self.stopping = False
+        self.has_arrivals: Callable[[], bool] = lambda: False  # ranks, maybe, not yet admitted
+        self._detectors: dict[World, Detector] = {}
+        self._has_had_ranks = False
+        self._news: set[tuple[int, int]] = set()
+
+    def run(self) -> None:
+        """Until the job is over."""
+        threads.start(self._poll_torch_counters)
+        while not self.stopping:
+            self.wake.clear()
+            with self.lock:
+                self.tick()
+                if self._is_over():
+                    break
+            self.wake.wait(TICK)
+        self.stopping = True
+
+    def tick(self) -> None:
+        now, membership = self.clock.tick(), self.membership
+        self._has_had_ranks |= bool(membership.trackers)
+        membership.arrange()
+        hosted = os.getpid() in membership.trackers
+        tcp_bytes = functools.cache(lambda: tcp.tcp_bytes(self.endpoints.ports if hosted else ()))
+        for world in list(membership.worlds.values()):
+            if world not in self._detectors:
+                self._detectors[world] = Detector(world, self.reporter, self.endpoints.page_delay)
+            try:
+                self._update(world, now, tcp_bytes)
+            except Exception as error:  # a ruined board, say: the other worlds are still watched
+                self.reporter.faults["probes"] = f"cannot read the ranks: {error!r}"
+                if not any(procfs.is_alive(each.process) for each in world.trackers.values()):
+                    self._retire(world)
+        self._push_on_news()
+        if self.log:
+            self.log.superseded = bool(membership.worlds)
+            self.log.run = next((key.run for key in membership.worlds), self.log.run)
+            self.log.update(now, self.endpoints.page_delay)
+        for problem in (
+            *self.endpoints.warnings,
+            self.endpoints.fault,
+            self.reporter.faults.get("probes"),
+        ):
+            if problem:
+                self.reporter.say_once(self._any_stderr(), problem, problem)
+
+    def ranks(self, world: World | None = None) -> list[Rank]:
+        with self.lock:
+            now, found = self.clock.now, []
+            for each in [world] if world else self.membership.worlds.values():
+                found += each.snapshots(now)
+            found += [self.log.snapshot(now)] if self.log and not world else []
+            faults = self.reporter.faults | (
+                {"export": self.endpoints.fault} if self.endpoints.fault else {}
+            )
+        for rank in found:
+            rank.faults = faults | rank.faults
+        return found
+
+    def samples(self, world: World | None = None) -> list[Sample]:
+        with self.lock:
+            ranks, heartbeat = self.ranks(world), self.clock.heartbeat
+        return list(samples(ranks, heartbeat, self._settings.merge_above))
+
+    def status(self) -> list[Incident]:
+        """A record for each world, with a cause only if it is hung."""
+        found = []
+        with self.lock:
+            for world, detector in self._detectors.items():
+                if ranks := self.ranks(world):
+                    found.append(records.record(ranks, None, ""))
+                    if case := detector.case:
+                        _take_verdict(found[-1], case.incident)
+            if self.log:
+                found.append(records.record([self.log.snapshot(self.clock.now)], None, ""))
+                if case := self.log.case:
+                    _take_verdict(found[-1], case.incident)
+        return found
+
+    def dump(self) -> list[Incident]:
+        with self.lock:
+            pids = set(self.membership.trackers)
+            dumps = {world: Dump(world.live, pids) for world in self._detectors}
+        for dump in dumps.values():
+            dump.done.wait(_DUMP_DEADLINE)
+        with self.lock:
+            found = [
+                self._detectors[world].dump_record(dump, self.clock.now, os.urandom(16).hex())
+                for world, dump in dumps.items()
+                if world in self._detectors and world.trackers
+            ]
+            for record in found:
+                self.reporter.span(record)
+        return found
+
+    def finish(self, seconds: float) -> None:
+        """Deliver what is left, within about that time."""
+        self.stopping = True
+        if self.log:
+            if self.endpoints.pusher:
+                self.endpoints.pusher.push(self.samples())
+            self.log.close()
+        self.reporter.drain(seconds)
+        self.endpoints.close(seconds)
+
+    def _update(self, world: World, now: float, tcp_bytes: Callable[[], dict[int, int]]) -> None:
+        if world.trackers:
+            world.update(now, tcp_bytes)
+            self._detectors[world].update(now, set(self.membership.trackers))
+        for tracker in world.trackers.values():
+            if tracker.gone:  # held open, it would keep `torchrun | tee` from ending
+                tracker.close_stderr()
+        # Ranks that ended before we were up may have been admitted ahead of their peers.
+        if not world.live and not self.has_arrivals():
+            if self.endpoints.pusher and world.trackers:
+                self.endpoints.pusher.push(self.samples(world))
+            self._retire(world)
+
+    def _push_on_news(self) -> None:
+        """A page should not also wait for the next push."""
+        news = {
+            (rank.pid, test)
+            for world in self.membership.worlds.values()
+            for rank in world.ranks
+            for test, holds in enumerate((
+                rank.quiet >= _RULES_PROOF_SECONDS,
+                rank.quiet >= rank.idle_limit,
+                rank.stalled >= rank.busy_limit,
+                rank.ending,
+            ))
+            if holds
+        }  # fmt: skip
+        if news != self._news and self.endpoints.pusher:
+            self.endpoints.pusher.push()
+        self._news = news
+
+    def _retire(self, world: World) -> None:
+        self._detectors.pop(world).close("the job has ended")
+        self.membership.retire(world)
+        self.reporter.tasks = [task for task in self.reporter.tasks if task.is_alive()]
+
+    def _any_stderr(self) -> int | None:
+        streams = [detector.stderr() for detector in self._detectors.values()]
+        streams += [self.log.stderr] if self.log else []
+        return next((stream for stream in streams if stream is not None), None)
+
+    def _is_over(self) -> bool:
+        if self.log and (self.log.job is None or procfs.is_alive(self.log.job)):
+            return False
+        launcher = self.membership.launcher
+        if (
+            self.membership.trackers
+            or self.has_arrivals()
+            or (launcher and procfs.is_alive(launcher))
+        ):
+            return False
+        return self._has_had_ranks or bool(self.log) or self.clock.now > _WAIT_FOR_FIRST_RANK
+
+    def _poll_torch_counters(self) -> None:
+        while not self.stopping:
+            time.sleep(_COUNTERS_EVERY)
+            for tracker in list(self.membership.trackers.values()):
+                facts = tracker.reader.facts
+                # An exiting rank may be destroying what its server's threads would use.
+                reachable = tracker.state != "stopped" and not tracker.reader.cells[board.EXIT]
+                if reachable and facts.control and "wait_counter_values" in facts.handlers:
+                    with contextlib.suppress(OSError, ValueError, KeyError):
+                        tracker.torch_counters.poll(tracker.pid, facts.control)
+
+
+def _take_verdict(record: Incident, incident: Incident) -> None:
+    record.cause, record.culprits = incident.cause, incident.culprits
+    record.summary, record.trace_id = incident.summary, incident.trace_id
+    record.started_at, record.detected_at = incident.started_at, incident.detected_at

@@ -1,0 +1,149 @@
+"""The watcher's private socket: ranks hand over their boards, and commands ask questions."""
+
+import contextlib
+import json
+import os
+import select
+import socket
+import threading
+import time
+from dataclasses import replace
+from typing import Any
+
+from exporter import spawn
+from exporter.board import peer_process
+from exporter.model.codec import encode
+from exporter.watcher import threads
+from exporter.watcher.loop import Watcher
+from exporter.watcher.state.tracker import Tracker
+
+_REQUEST_DEADLINE = 10.0
+_UNREADABLE_AFTER, _RETRY_MILLISECONDS = 2.0, 100
+
+
+class RankSocket:
+    def __init__(self, listener: socket.socket, watcher: Watcher) -> None:
+        self._listener, self._watcher = listener, watcher
+        self._connections: set[socket.socket] = set()
+        self._arrivals: dict[socket.socket, float] = {}  # until when each may turn out a rank
+        self._door = threading.Lock()  # so that a caller is either queued or an arrival
+        listener.settimeout(None)
+        self._accepting = threads.start(self._accept)
+        watcher.has_arrivals = self._has_arrivals
+
+    def close(self) -> None:
+        """The ranks notice, and those that are left start a new watcher."""
+        for each in (self._listener, *list(self._connections)):
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+        self.forget()
+
+    def forget(self) -> None:
+        """In a forked child, whose copies would keep the sockets open after we are gone."""
+        for each in (self._listener, *list(self._connections)):
+            each.close()
+
+    def _has_arrivals(self) -> bool:
+        with self._door:
+            queued = self._accepting.is_alive() and _is_readable(self._listener, 0)
+            return queued or any(time.monotonic() < t for t in list(self._arrivals.values()))
+
+    def _accept(self) -> None:
+        with contextlib.suppress(OSError, ValueError):  # the listener has been closed
+            while True:
+                self._accept_one()
+
+    def _accept_one(self) -> None:
+        _is_readable(self._listener, None)
+        with self._door:
+            connection, _ = self._listener.accept()
+            try:
+                pid = peer_process(connection)
+            except OSError:
+                connection.close()
+                return
+            self._arrivals[connection] = time.monotonic() + _UNREADABLE_AFTER
+        self._connections.add(connection)
+        threads.start(self._serve, connection, pid)
+
+    def _serve(self, connection: socket.socket, pid: int) -> None:
+        with connection, contextlib.suppress(OSError, ValueError):
+            connection.settimeout(_REQUEST_DEADLINE)
+            request, descriptors, _, _ = socket.recv_fds(connection, 64, 2)
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            if request == spawn.RANK and descriptors:
+                self._keep_rank(connection, pid, *descriptors)
+            else:
+                del self._arrivals[connection]
+                connection.sendall(json.dumps(self._answer(request, pid)).encode())
+        self._arrivals.pop(connection, None)
+        self._connections.discard(connection)
+
+    def _keep_rank(
+        self, connection: socket.socket, pid: int, descriptor: int, stderr: int | None = None
+    ) -> None:
+        watcher = self._watcher
+        try:
+            tracker = self._admit(connection, pid, descriptor, stderr)
+        finally:
+            del self._arrivals[connection]
+            os.close(descriptor)
+        if tracker is None and stderr is not None:
+            os.close(stderr)
+        watcher.wake.set()
+        connection.settimeout(None)
+        with contextlib.suppress(OSError):
+            connection.recv(1)  # returns when the rank ends
+        if tracker and not watcher.stopping:
+            tracker.disconnected = True
+            watcher.wake.set()
+
+    def _admit(
+        self, connection: socket.socket, pid: int, descriptor: int, stderr: int | None
+    ) -> Tracker | None:
+        """The rank may be writing its facts just now, so keep trying for as long as it lives."""
+        watcher, problem, has_ended = self._watcher, None, False
+        patience = time.monotonic() + _UNREADABLE_AFTER
+        try:
+            while True:
+                try:
+                    with watcher.lock:
+                        return watcher.membership.admit(pid, descriptor, stderr, watcher.clock.now)
+                except ValueError as error:
+                    if has_ended:
+                        return None
+                    if time.monotonic() > patience:
+                        problem = f"cannot watch process {pid}: {error}"
+                        watcher.reporter.faults["probes"] = problem
+                has_ended = _is_readable(connection, _RETRY_MILLISECONDS)
+        finally:
+            if problem and watcher.reporter.faults.get("probes") == problem:
+                watcher.reporter.faults.pop("probes", None)
+
+    def _answer(self, request: bytes, pid: int) -> Any:
+        watcher = self._watcher
+        if request == spawn.DUMP:
+            return encode(watcher.dump())
+        if request == spawn.STATUS:
+            port = watcher.endpoints.server.port if watcher.endpoints.server else None
+            return {"port": port, "worlds": encode(watcher.status())}
+        if not request.startswith(spawn.FOLLOW):
+            raise ValueError("unknown request")
+        with watcher.lock:
+            ranks, dumps = watcher.ranks(), list(watcher.reporter.dumps)
+            heartbeat = watcher.clock.heartbeat
+        own_dumps = [
+            (number, replace(dump, ranks=own))
+            for number, dump in dumps
+            if number > int(request[1:] or 0)
+            and (own := tuple(rank for rank in dump.ranks if rank.pid == pid))
+        ]
+        own_ranks = [rank for rank in ranks if rank.pid == pid]
+        return {"heartbeat": heartbeat, "ranks": encode(own_ranks), "dumps": encode(own_dumps)}
+
+
+def _is_readable(which: socket.socket, milliseconds: int | None) -> bool:
+    poller = select.poll()
+    poller.register(which, select.POLLIN)
+    return bool(poller.poll(milliseconds))

@@ -1,0 +1,212 @@
+"""The watcher's side of a board. Its writer may be stopped mid-write, or may have ruined it."""
+
+import math
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from exporter import board
+from exporter.board import Record
+from exporter.diagnosis.origins import Roots, to_stack
+from exporter.model.codec import decode
+from exporter.model.snapshots import Group, Histogram, Operation, Stack, Thread, WaitCounter
+from exporter.ranges import parse_ranks
+from exporter.settings import Settings
+
+_MAX_CACHED_STACKS = 256
+
+
+@dataclass(frozen=True)
+class GroupFacts:
+    number: int
+    slot: int
+    name: str
+    members: str
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a rank has published about itself."""
+
+    key: str
+    rank: int
+    world_size: int
+    run: str
+    world: str
+    confirmed: bool = False
+    spawn_index: int | None = None
+    attempt: int = 0
+    scheduler: dict[str, str] = field(default_factory=dict)
+    supervised: bool = False  # its launcher ends the job when a rank fails
+    launcher: int = 0  # if it may start the job again
+    interactive: bool = False
+    torch: str = ""
+    stdlib: str = ""
+    control: int | None = None  # its descriptor for torch's control socket
+    handlers: tuple[str, ...] = ()
+    groups: tuple[GroupFacts, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    counters: tuple[str, ...] = ()
+    exception: str = ""
+    exception_stack: int = 0  # on the heap
+    phase: str = ""
+    phase_limit: float = 0.0
+    faults: dict[str, str] = field(default_factory=dict)
+
+
+class Entry(NamedTuple):
+    operation: Operation
+    record: Record
+
+
+class Reader:
+    def __init__(self, descriptor: int) -> None:
+        """Raises ValueError unless this is the board of a rank."""
+        self.board = board.Board(descriptor)
+        self.cells = self.board.cells
+        self._checksum = -1
+        self._stacks: dict[int, Stack] = {}
+        self._busy: dict[str, float] = {}
+        self.facts: Facts
+        self.settings: Settings
+        if self.cells[board.MAGIC] != board.MAGIC_NUMBER or not self.refresh():
+            self.board.close()
+            raise ValueError("the board is unreadable")
+
+    def refresh(self) -> bool:
+        """False, with the facts as they were, if the present ones cannot be read."""
+        if (checksum := self.board.checksum(board.FACTS)) == self._checksum:
+            return True
+        try:
+            document = self.board.read(board.FACTS)
+            facts = decode(Facts, document)
+            known = {k: v for k, v in document["settings"].items() if k in Settings._fields}
+            for group in facts.groups:
+                parse_ranks(group.members)
+        except (ValueError, KeyError):
+            return False
+        self.facts, self.settings, self._checksum = facts, Settings(**known), checksum
+        return True
+
+    @property
+    def intact(self) -> bool:
+        return self.cells[board.MAGIC] == board.MAGIC_NUMBER
+
+    @property
+    def roots(self) -> Roots:
+        return Roots(self.facts.torch, self.facts.stdlib)
+
+    def counters(self) -> dict[str, Any]:
+        """The fields of a `Rank` that need no watching."""
+        return {
+            "step": self.cells[board.STEP],
+            "steps": self.cells[board.STEPS],
+            "groups": {facts.name: self._group(facts) for facts in self.facts.groups},
+            "step_duration": self._histogram(board.STEP_HISTOGRAM),
+        }
+
+    def wait_counters(self) -> dict[str, WaitCounter]:
+        found = {}
+        for slot, name in enumerate(self.facts.counters):
+            offset = 8 * board.WAIT_COUNTERS + slot * board.WAIT_COUNTER.size
+            first, second = (
+                board.WAIT_COUNTER.unpack_from(self.board.memory, offset) for _ in "ab"
+            )
+            calls, active, ended, starts = second
+            busy = ended + (active * time.monotonic() - starts if active else 0.0)
+            if first == second and math.isfinite(busy):  # else it was being written
+                self._busy[name] = max(self._busy.get(name, 0.0), busy)
+            found[name] = WaitCounter(calls, active, self._busy.get(name, 0.0))
+        return found
+
+    def entries(self, lowest_state: int, highest_state: int = board.NOT_STARTED) -> list[Entry]:
+        """The ring's operations in those states, oldest first."""
+        states = self.cells[board.RING : board.RING_END : board.RECORD_CELLS].tolist()
+        names = {group.number: group.name for group in self.facts.groups}
+        now, found = time.monotonic(), []
+        last_step_at = self.board.reals[board.LAST_STEP_AT]
+        for index, state in enumerate(states):
+            if lowest_state <= state <= highest_state:
+                offset = 8 * board.RING + index * board.RECORD.size
+                record = Record._make(board.RECORD.unpack_from(self.board.memory, offset))
+                sound = 0 <= record.op < len(board.OPS) and 0 < record.issued_at < now + 60
+                if not (sound and record.state == state and record.group in names):
+                    continue
+                if state == board.BUCKET and record.issued_at < last_step_at:
+                    record = record._replace(state=board.DONE)  # DDP has waited for it
+                if record.state >= lowest_state:
+                    found.append(Entry(self._operation(record, names[record.group], now), record))
+        return sorted(found, key=lambda entry: entry.record.issued_at)
+
+    def history(self) -> list[Entry]:
+        """Oldest first. Repeats of a call get the age of the last, and as many as fill the ring."""
+        found, room = [], board.RING_RECORDS
+        for entry in reversed(self.entries(board.DONE)):
+            found.append(entry)
+            if (first := entry.record.first_seq) > 0:
+                seqs = range(entry.record.seq - 1, first - 1, -1)[:room]
+                room -= len(seqs)
+                for seq in seqs:
+                    record = entry.record._replace(state=board.DONE, seq=seq, stack=0, error=0)
+                    found.append(
+                        Entry(replace(entry.operation, seq=seq, stack=(), error=""), record)
+                    )
+        return found[::-1]
+
+    def threads(self) -> list[Thread]:
+        """As the rank's own thread last saw them."""
+        return [
+            Thread(each["name"], to_stack(each["frames"], self.roots), each["ident"])
+            for each in self.board.read(board.STACKS) or ()
+        ]
+
+    def _operation(self, record: Record, group: str, now: float) -> Operation:
+        dtypes = self.facts.dtypes
+        return Operation(
+            group=group,
+            op=board.OPS[record.op],
+            seq=record.seq,
+            dtype=dtypes[record.dtype] if 0 <= record.dtype < len(dtypes) else "",
+            size=record.size if record.size >= 0 else None,
+            root=record.root if record.root >= 0 else None,
+            age=round(max(now - record.issued_at, 0.0), 6),
+            started=False if record.state == board.NOT_STARTED else None,
+            stack=self.stack(record.stack),
+            exception=str(self.board.fetch(record.exception) or ""),
+            error=str(self.board.fetch(record.error) or "failed") * (record.state == board.FAILED),
+        )
+
+    def stack(self, reference: int) -> Stack:
+        if reference not in self._stacks:
+            if len(self._stacks) >= _MAX_CACHED_STACKS:
+                self._stacks.clear()
+            frames = self.board.fetch(reference)
+            self._stacks[reference] = to_stack(frames if type(frames) is list else (), self.roots)
+        return self._stacks[reference]
+
+    def _group(self, facts: GroupFacts) -> Group:
+        base = board.GROUPS + facts.slot * board.GROUP_CELLS
+        used, count = self.cells[base + board.USED_HISTOGRAMS], len(board.OPS)
+        first = base + board.GROUP_HISTOGRAMS
+        latency, device_time = (
+            {
+                op: self._histogram(first + index * board.HISTOGRAM_CELLS)
+                for index, op in enumerate(board.OPS, start)
+                if used >> index & 1
+            }
+            for start in (0, count)
+        )
+        # Read before `issued`, so that it never exceeds that.
+        completed = sum(sum(histogram.counts) for histogram in latency.values())
+        return Group(
+            facts.name, facts.members, self.cells[base + board.POSITION],
+            self.cells[base + board.ISSUED], completed, facts.timeout, latency, device_time,
+        )  # fmt: skip
+
+    def _histogram(self, cell: int) -> Histogram:
+        sums = self.board.reals[cell + board.SUMS : cell + board.HISTOGRAM_CELLS].tolist()
+        counts = self.cells[cell : cell + board.SUMS].tolist()
+        if min(counts) < 0 or not math.isfinite(sum(sums)):
+            return Histogram((0,) * board.SUMS, (0.0,) * board.SUMS)
+        return Histogram(tuple(counts), tuple(sums))

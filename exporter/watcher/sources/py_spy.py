@@ -1,0 +1,94 @@
+"""Stacks from outside a process."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import time
+from dataclasses import replace
+from typing import Any
+
+from exporter.diagnosis.origins import Roots, origin, to_stack
+from exporter.model.snapshots import Thread
+from exporter.watcher.threads import THREAD_NAME
+
+DEADLINE = 5.0
+NATIVE_DEADLINE = 10.0
+_TRIES = 4  # reading a running process without pausing it fails now and then
+LOST = "stacks of child processes, of stopped ranks and of ranks that hold the GIL are lost"
+
+
+class DumpError(Exception):
+    pass
+
+
+class Unavailable(DumpError):
+    """No process can be dumped here. The message says how to mend that."""
+
+
+def find() -> str:
+    folders = [os.environ.get("PATH", ""), sysconfig.get_path("scripts")]
+    folders += [os.path.dirname(sys.executable), os.path.expanduser("~/.local/bin")]
+    if path := shutil.which("py-spy", path=os.pathsep.join(filter(None, folders))):
+        return path
+    raise Unavailable(f"py-spy is missing, so {LOST}; `pip install py-spy` brings them back")
+
+
+def dump(pid: int, roots: Roots, *, native: bool = False) -> list[Thread]:
+    """The main thread first. Only a native dump pauses the process."""
+    command = [find(), "dump", "--json", "--native" if native else "--nonblocking", f"--pid={pid}"]
+    seconds = NATIVE_DEADLINE if native else DEADLINE
+    deadline, reason = time.monotonic() + seconds, ""
+    for _ in range(1 if native else _TRIES):
+        try:
+            output, reason = _run(command, deadline)
+            traces = sorted(json.loads(output), key=lambda t: t.get("thread_name") != "MainThread")
+            return [_thread(trace, roots) for trace in traces if not _is_ours(trace, roots)]
+        except subprocess.TimeoutExpired:
+            raise DumpError(f"py-spy did not return within {seconds:.0f} s") from None
+        except OSError as error:
+            raise Unavailable(f"py-spy cannot be run ({error.strerror}), so {LOST}") from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            if "permission denied" in reason.lower() or "not permitted" in reason.lower():
+                raise Unavailable(
+                    f"ptrace is denied, so {LOST}; grant the SYS_PTRACE capability to get them back"
+                ) from None
+    raise DumpError(f"py-spy failed: {reason.strip().partition(chr(10))[0][:200] or 'no output'}")
+
+
+def _run(command: list[str], deadline: float) -> tuple[bytes, str]:
+    spy = subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    )
+    try:
+        output, errors = spy.communicate(timeout=max(deadline - time.monotonic(), 0.01))
+    except subprocess.TimeoutExpired:
+        os.killpg(spy.pid, signal.SIGKILL)
+        with contextlib.suppress(subprocess.TimeoutExpired):  # it may be stuck in the kernel
+            spy.communicate(timeout=1)
+        raise
+    return output, errors.decode(errors="replace")
+
+
+def _is_ours(trace: dict[str, Any], roots: Roots) -> bool:
+    if name := trace.get("thread_name"):
+        return str(name).startswith(THREAD_NAME)
+    return any(origin(frame["filename"], roots) == "exporter" for frame in trace["frames"][-1:])
+
+
+def _thread(trace: dict[str, Any], roots: Roots) -> Thread:
+    frames = [(frame["filename"], frame["line"], frame["name"]) for frame in trace["frames"]]
+    native = {frame["filename"] for frame in trace["frames"] if frame.get("module")}
+    stack = tuple(
+        replace(frame, origin="native") if frame.file in native else frame
+        for frame in to_stack(frames, roots)
+    )
+    return Thread(trace.get("thread_name") or "", stack, trace["thread_id"], trace["owns_gil"])

@@ -1,0 +1,106 @@
+"""The processes that have handed us a board, sorted into worlds."""
+
+import contextlib
+from collections import defaultdict
+
+from exporter import board
+from exporter.watcher.sources import procfs
+from exporter.watcher.sources.board_reader import Reader
+from exporter.watcher.state.limits import Limits
+from exporter.watcher.state.tracker import Tracker
+from exporter.watcher.state.world import World, WorldKey
+
+
+class Membership:
+    def __init__(self) -> None:
+        self.trackers: dict[int, Tracker] = {}  # by pid
+        self.worlds: dict[WorldKey, World] = {}
+        self.launcher: procfs.Process | None = None  # if it may start the job again
+        self._limits: dict[str, Limits] = defaultdict(Limits)  # by run: a restart forgets nothing
+        self._steps: dict[tuple[str, int], tuple[int, int]] = {}  # last step, and step backs
+
+    def admit(self, pid: int, descriptor: int, stderr: int | None, now: float) -> Tracker | None:
+        """The board is mapped, so its descriptor stays the caller's."""
+        known = self.trackers.get(pid)
+        reader = Reader(descriptor)
+        # A rank that ended before we were up still has counts to export.
+        process = procfs.process(pid) or procfs.Process(pid, "", "X", 0, True, 0.0, -1, 0)
+        if known:  # found by `adopt`, or installed anew
+            known.close_stderr()
+            known.left = True
+        self.trackers[pid] = tracker = Tracker(reader, process, stderr, now)
+        if reader.facts.launcher:
+            self.launcher = procfs.process(reader.facts.launcher) or self.launcher
+        return tracker
+
+    def adopt(self, key: str, now: float) -> None:
+        """Find the ranks of an earlier watcher. One that is stopped cannot come to us."""
+        for pid in procfs.own_pids():
+            if not procfs.is_python(pid):
+                continue
+            for path, target in procfs.descriptors(pid):
+                if board.FILE_NAME in target and pid not in self.trackers:
+                    with contextlib.suppress(OSError, ValueError), open(path, "r+b") as file:
+                        reader = Reader(file.fileno())
+                        ours = reader.facts.key == key and reader.cells[board.PID] == pid
+                        ours = ours and reader.cells[board.EXIT] != board.EXIT_UNINSTALLED
+                        reader.board.close()
+                        if ours:
+                            self.admit(pid, file.fileno(), None, now)
+
+    def arrange(self) -> None:
+        """Put each process into its world. A candidate learns which that is from its siblings."""
+        for tracker in list(self.trackers.values()):
+            if tracker.left or not tracker.reader.intact:
+                self._drop(tracker)
+        places: dict[WorldKey, dict[int, Tracker]] = defaultdict(dict)
+        sizes: dict[WorldKey, int] = {}
+        ordered = sorted(
+            self.trackers.values(), key=lambda t: (not t.reader.facts.confirmed, t.gone)
+        )
+        for tracker in ordered:
+            key, size, number = self._place(tracker, ordered)
+            rival = places[key].get(number)
+            if number < size and (rival is None or (rival.gone and not tracker.gone)):
+                places[key][number], tracker.number, sizes[key] = tracker, number, size
+        for key, size in sizes.items():
+            if key not in self.worlds:
+                self.worlds[key] = World(key, size, self._limits[key.run])
+            self.worlds[key].size = size
+        for key, world in self.worlds.items():
+            for number, tracker in places[key].items():
+                if world.trackers.get(number) is not tracker and (key.run, number) in self._steps:
+                    before = self._steps.pop((key.run, number))
+                    tracker.step_before_restart, tracker.carried_step_backs = before
+            world.trackers = places[key]
+        placed = {tracker for world in self.worlds.values() for tracker in world.trackers.values()}
+        for tracker in set(self.trackers.values()) - placed:
+            tracker.reader.refresh()
+            if tracker.disconnected or not procfs.is_alive(tracker.process):
+                self._drop(tracker)
+
+    def retire(self, world: World) -> None:
+        del self.worlds[world.key]
+        for number, tracker in world.trackers.items():
+            if self.launcher and (cells := tracker.reader.cells)[board.STEPS]:
+                backs = cells[board.STEP_BACKS] + tracker.carried_step_backs
+                self._steps[world.key.run, number] = (cells[board.STEP], backs)
+            self._drop(tracker)
+
+    def _drop(self, tracker: Tracker) -> None:
+        tracker.close_stderr()
+        if self.trackers.get(tracker.pid) is tracker:
+            del self.trackers[tracker.pid]
+
+    @staticmethod
+    def _place(tracker: Tracker, ordered: list[Tracker]) -> tuple[WorldKey, int, int]:
+        facts = source = tracker.reader.facts
+        number = facts.rank
+        if not facts.confirmed:
+            siblings = (each.reader.facts for each in ordered if not each.gone)
+            source = next((s for s in siblings if s.confirmed and s.world_size > 1), facts)
+            if facts.spawn_index is not None and source.spawn_index is not None:
+                number = facts.spawn_index + source.rank - source.spawn_index
+            elif (facts.world_size, facts.attempt) != (source.world_size, source.attempt):
+                source = facts
+        return WorldKey(source.run, source.world, source.attempt), source.world_size, number

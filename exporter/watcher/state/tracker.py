@@ -1,0 +1,302 @@
+"""One rank over time: its state, and for how long it has made no progress."""
+
+import contextlib
+import math
+import os
+import signal
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from exporter import board
+from exporter.diagnosis.stacks import idle_by_design, site_frame, telling_stack
+from exporter.identity import host_name
+from exporter.model.snapshots import GONE, Child, Operation, Rank, Stack, State, Thread
+from exporter.watcher.sources import procfs
+from exporter.watcher.sources.board_reader import Entry, Reader
+from exporter.watcher.sources.dump_timers import Timers
+from exporter.watcher.sources.torch_handlers import TorchCounters
+from exporter.watcher.state import pending
+from exporter.watcher.state.activity import Activity, Work
+
+RUNNING_FOR = 0.9  # after its last progress, a rank is not looked at for this long
+_GLANCE_EVERY = 2.0
+_GIL_HELD_AFTER = 1.5  # without a beat from the rank's own thread
+_PENDING_KEPT = 64
+
+
+class Tracker:
+    def __init__(self, reader: Reader, process: procfs.Process, stderr: int | None, now: float):
+        self.reader, self.process, self.stderr = reader, process, stderr
+        self.pid, self._cells = process.pid, reader.cells
+        self.number = reader.facts.rank  # a candidate's is corrected from its siblings'
+        self.state: State = "running"
+        self.has_stepped = bool(self._cells[board.STEPS])
+        self.progress = self._cells[board.PROGRESS]
+        self.progress_at = self.quiet_at = now
+        self.rested_at = -math.inf  # when it was last idle by design, during the present stall
+        self.disconnected = False
+        self.left = False  # it lives on, but is not to be watched
+        self.cancelled = False
+        self.paused_by_us = False
+        self.worked = False  # during the present stall
+        self.marks: set[str] = set()  # the dumps that the present stall has had
+        self.trace_id = ""
+        self.carried_step_backs = 0
+        self.step_before_restart: int | None = None
+        self.failures_told = 0
+        self.dump_timers = Timers()
+        self.torch_counters = TorchCounters()
+        self._activity = Activity(self.pid)
+        self._entries: list[Entry] = []
+        self._waits: tuple[Operation, ...] = ()
+        self._waited_in: object = ()
+        self._computing = False
+        self._threads: list[Thread] = []
+        self._children: tuple[Child, ...] = ()
+        self._beat, self._beat_at = 0, now
+        self._glanced_at, self._stacks_given = -1.0, self._cells[board.STACKS_WANTED]
+
+    @property
+    def gone(self) -> bool:
+        return self.state in GONE
+
+    @property
+    def stack(self) -> Stack:
+        return self._training(self._threads).stack
+
+    @property
+    def resting(self) -> bool:
+        """Whether it is idle by design."""
+        if self.state != "idle" or self._cells[board.EXIT]:
+            return False
+        if not (stack := self.stack):
+            return self.reader.facts.interactive
+        return idle_by_design(stack) or bool(pending.PROMPT.search(pending.source_line(stack)))
+
+    @property
+    def _training_thread(self) -> int:
+        return self._cells[board.TRAINING_THREAD]
+
+    def update(
+        self, now: float, other_ranks: Collection[int], tcp_bytes: Callable[[], Mapping[int, int]]
+    ) -> None:
+        if self.gone:
+            return
+        cells = self._cells
+        cells[board.WATCHER_PID] = os.getpid()
+        cells[board.WATCHER_BEAT] += 1
+        # What lowers a limit is read only here, and before the progress that comes with it.
+        self.reader.refresh()
+        self.has_stepped = bool(cells[board.STEPS])
+        self._carry_step_back()
+        if cells[board.BEAT] != self._beat:
+            self._beat, self._beat_at = cells[board.BEAT], now
+        if cells[board.PROGRESS] != self.progress:
+            self._progressed(now)
+        if self.disconnected or now > self.progress_at:
+            self._look(now, other_ranks, tcp_bytes)
+        if self.resting:
+            self.rested_at = now
+
+    def ask_for_stacks(self) -> int:
+        self._cells[board.STACKS_WANTED] += 1
+        return self._cells[board.STACKS_WANTED]
+
+    def has_given_stacks(self, request: int) -> bool:
+        return self._cells[board.STACKS_GIVEN] >= request
+
+    def take_stacks(self, threads: Sequence[Thread], children: Sequence[Child]) -> None:
+        self._threads, self._children = list(threads) or self._threads, tuple(children)
+
+    def snapshot(self, now: float) -> Rank:
+        """Without what only its world knows: its limits, and whether the job is ending."""
+        facts, reader = self.reader.facts, self.reader
+        faults = {"probes": "; ".join(f"{k}: {v}" for k, v in facts.faults.items())}
+        rank = Rank(
+            rank=self.number,
+            attempt=facts.attempt,
+            host=host_name(),
+            pid=self.pid,
+            scheduler=facts.scheduler,
+            state=self.state,
+            step_backs=self._cells[board.STEP_BACKS] + self.carried_step_backs,
+            phase=facts.phase,
+            stalled=round(now - self.progress_at, 3),
+            quiet=round(max(now - self.quiet_at, 0.0), 3),
+            computing=self._computing,
+            trace_id=self.trace_id,
+            wait_counters=self.torch_counters.values
+            | reader.wait_counters()
+            | self.dump_timers.values(),
+            faults=faults if facts.faults else {},
+            **reader.counters(),
+        )
+        if self.state != "running":
+            self.split_stacks(rank, self._threads, self._children)
+            rank.exception = facts.exception
+            rank.exception_stack = reader.stack(facts.exception_stack)
+            rank.waits = self._waits
+            rank.pending = tuple(entry.operation for entry in self._entries)
+            if len(rank.pending) > _PENDING_KEPT:
+                kept = (*rank.pending[:_PENDING_KEPT], *self._waits)
+                rank.pending = tuple(dict.fromkeys(kept))
+            place(rank)
+        return rank
+
+    def split_stacks(
+        self, rank: Rank, threads: Sequence[Thread], children: Sequence[Child]
+    ) -> None:
+        if threads:
+            training = self._training(threads)
+            rank.stack, rank.thread_name = training.stack, training.name
+            rank.threads = tuple(thread for thread in threads if thread is not training)
+        rank.children = tuple(sorted(children, key=lambda child: child.pid)) or rank.children
+
+    def background_waits(self) -> tuple[Operation, ...]:
+        return pending.holding(self._entries, self.stack)
+
+    def history(self) -> tuple[Operation, ...]:
+        return tuple(entry.operation for entry in self._with_stacks(self.reader.history()))
+
+    def may_miss_completions(self, now: float) -> bool:
+        """Its own thread cannot run to record them."""
+        return now - self._beat_at >= _GIL_HELD_AFTER and not self._cells[board.EXIT]
+
+    def settle(self, is_complete: Callable[[Operation], bool], now: float) -> None:
+        """Drop pending operations that a peer shows to have ended."""
+        kept = [
+            entry
+            for entry in self._entries
+            if entry.record.state == board.AWAITED or not is_complete(entry.operation)
+        ]
+        if len(kept) < len(self._entries) and self.state == "waiting":
+            self._entries = kept
+            self._classify(now, fresh=False)
+
+    def close_stderr(self) -> None:
+        if self.stderr is not None:
+            with contextlib.suppress(OSError):
+                os.close(self.stderr)
+        self.stderr = None
+
+    def _training(self, threads: Sequence[Thread]) -> Thread:
+        """The thread that made the last step or, if that has ended, the main one."""
+        for is_it in (
+            lambda thread: thread.ident == self._training_thread,
+            lambda thread: thread.name == "MainThread",
+        ):
+            if found := next(filter(is_it, threads), None):
+                return found
+        return threads[0] if threads else Thread("")
+
+    def _progressed(self, now: float) -> None:
+        self.progress = self._cells[board.PROGRESS]
+        self.progress_at = self.quiet_at = now
+        self.state, self.worked, self._computing, self.trace_id = "running", False, False, ""
+        self._entries, self._waits, self._threads, self._children = [], (), [], ()
+        self._waited_in, self.rested_at = (), -math.inf
+        self._stacks_given = self._cells[board.STACKS_WANTED]  # those are of an earlier moment
+        self._glanced_at = -1.0
+        self.marks.clear()
+        self._activity.reset()
+
+    def _look(
+        self, now: float, other_ranks: Collection[int], tcp_bytes: Callable[[], Mapping[int, int]]
+    ) -> None:
+        disconnected = self.disconnected  # first, or a rank that dies just now seems to have left
+        process = procfs.process(self.pid)
+        if process is None or process.born != self.process.born:
+            self._ended(None, now)
+        elif process.exiting:
+            self._ended(process.wait_status, now)
+        elif disconnected or self._cells[board.EXIT] == board.EXIT_UNINSTALLED:
+            self.left = True
+        elif self.paused_by_us:
+            self._beat_at = max(self._beat_at, now - _GIL_HELD_AFTER * (self.state == "gil_held"))
+        elif process.stopped:
+            self._frozen("stopped", now)
+        else:
+            if self.state == "stopped":  # the time for which it was suspended does not count
+                self.progress_at += now - self.quiet_at
+                self.state, self.quiet_at, self._beat_at = "running", now, now
+                self._activity.reset()
+            if now - self.progress_at >= RUNNING_FOR:
+                self._glance(now)
+                fresh = self._activity.sample(now, other_ranks, tcp_bytes)
+                self._entries = self._with_stacks(self.reader.entries(board.IN_FLIGHT))
+                self._classify(now, fresh)
+
+    def _ended(self, wait_status: int | None, now: float) -> None:
+        how = self._cells[board.EXIT]
+        clean = how == board.EXIT_CLEAN if wait_status is None else wait_status == 0
+        killed_by = (wait_status or 0) & 0x7F
+        self.cancelled = how == board.EXIT_INTERRUPTED or killed_by in (
+            signal.SIGTERM,
+            signal.SIGINT,
+        )
+        self._frozen("finished" if clean else "dead", now)
+        if clean and not self.reader.facts.confirmed:  # its launcher may go on to the real script
+            self.quiet_at += self.reader.settings.startup_limit
+
+    def _frozen(self, state: State, now: float) -> None:
+        if self.state != state:
+            self.state, self.quiet_at, self._waits, self._computing = state, now, (), False
+            self._threads, self._children = [], ()
+        self._entries = self._with_stacks(self.reader.entries(board.IN_FLIGHT))
+
+    def _glance(self, now: float) -> None:
+        """Stacks from the rank's own thread cost next to nothing, so we keep them fresh."""
+        if (given := self._cells[board.STACKS_GIVEN]) > self._stacks_given:
+            self._stacks_given = given
+            self._threads = self.reader.threads() or self._threads
+        if self._glanced_at < 0 or now - self._glanced_at >= _GLANCE_EVERY:
+            self._glanced_at = now
+            self.ask_for_stacks()
+
+    def _with_stacks(self, entries: list[Entry]) -> list[Entry]:
+        return pending.with_live_stacks(entries, {t.ident: t.stack for t in self._threads})
+
+    def _classify(self, now: float, fresh: bool) -> None:
+        work, stack, thread = self._activity.work, self.stack, self._training_thread
+        last_step_at = self.reader.board.reals[board.LAST_STEP_AT]
+        waits = pending.holding(
+            [e for e in self._entries if not pending.is_background(e.record, thread, last_step_at)],
+            stack,
+        )
+        behind_device = bool(waits) and all(wait.started is False for wait in waits)
+        self._waits = () if behind_device else waits
+        waited_in = [(wait.group, wait.seq, wait.op, wait.root) for wait in self._waits]
+        if waited_in and waited_in != self._waited_in and self.state != "running":
+            self.quiet_at = now
+        self._waited_in = waited_in or self._waited_in
+        seen = work or Work()
+        self._computing = bool(self._waits) and (
+            seen.on_sockets
+            or (any(work or (True,)) and not pending.is_blocked(self._entries, stack, thread))
+        )
+        if self._waits:
+            self.state, at_work = "waiting", seen.on_sockets
+        elif work is None:
+            return
+        elif at_work := any(work) and not behind_device:  # its host only spins
+            self.state = "busy"
+        elif self.may_miss_completions(now):
+            if self.state != "gil_held" and not self.marks:
+                self._threads = []  # they are from before it took the GIL
+            self.state = "gil_held"
+        else:
+            self.state = "idle"
+        if at_work and fresh:
+            self.quiet_at, self.worked = now, True
+            self.marks.discard("quiet")
+        self.worked |= self._computing and work is not None
+
+    def _carry_step_back(self) -> None:
+        if self.step_before_restart is not None and self._cells[board.STEPS]:
+            first = self._cells[board.STEP] - self._cells[board.STEPS] + 1
+            self.carried_step_backs += first < self.step_before_restart
+            self.step_before_restart = None
+
+
+def place(rank: Rank, operation: Operation | None = None) -> None:
+    if frame := site_frame(telling_stack(rank, operation)):
+        rank.site, rank.function = frame.site, frame.function

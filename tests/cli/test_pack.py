@@ -1,0 +1,157 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from exporter import cli
+from exporter.cli import pack
+
+ROOT = Path(__file__).parents[2]
+RULES, OLD, BOARD = "rules/a.rules.yml", "rules/old.rules.yml", "dashboards/job.json"
+
+
+def contents(folder):
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and path.name != pack.RECORD
+    }
+
+
+@pytest.fixture
+def release(monkeypatch, tmp_path):
+    """The files of a small pack, already written to tmp_path. Changing them is an upgrade."""
+    files = {RULES: b"one\n", OLD: b"old\n", BOARD: b"{}\n"}
+    monkeypatch.setattr(pack, "shipped", lambda: files)
+    assert cli.main(["pack", str(tmp_path)]) == 0
+    return files
+
+
+def test_the_checkout_gives_a_pack_that_prometheus_loads(tmp_path):
+    folder = tmp_path / "new folder" / "pack"
+    assert cli.main(["pack", str(folder)]) == 0
+    files = contents(folder)
+    assert {BOARD, "deploy/compose.yaml", "deploy/kubernetes/prometheusrule.yaml"} <= files.keys()
+    assert all(content == (ROOT / name).read_bytes() for name, content in files.items())
+    assert not [name for name in files if ".py" in name]
+    check = ["promtool", "check", "config", folder / "deploy/prometheus.yml"]
+    result = subprocess.run(check, capture_output=True, text=True, check=True)
+    assert f"{len(list(ROOT.glob('rules/*.rules.yml')))} rule files found" in result.stdout
+
+
+def test_the_wheel_gives_the_same_pack(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path / "dist"]
+    subprocess.run(build, cwd=ROOT, check=True)
+    with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    for stray in (".env", "targets/hang-exporter-node-9464.json"):
+        (tmp_path / "site/exporter/pack/deploy" / stray).write_text("somebody's own")
+    # -S keeps the editable install, and so the checkout, out of reach.
+    command = [sys.executable, "-S", "-m", "exporter", "pack", tmp_path / "out"]
+    subprocess.run(command, cwd=tmp_path / "site", check=True)
+    assert contents(tmp_path / "out") == pack.shipped()
+
+    shutil.rmtree(tmp_path / "site/exporter/pack")
+    result = subprocess.run(command, cwd=tmp_path / "site", capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "this installation has no rules/" in result.stderr
+
+
+def test_an_upgrade_replaces_and_removes_only_untouched_files(release, tmp_path):
+    (tmp_path / "rules/mine.rules.yml").write_bytes(b"mine\n")
+    release[RULES] = b"two\n"
+    del release[OLD]
+    assert cli.main(["pack", str(tmp_path)]) == 0
+    assert contents(tmp_path) == release | {"rules/mine.rules.yml": b"mine\n"}
+
+
+def test_an_edit_is_kept_while_the_pack_has_nothing_new_for_that_file(release, tmp_path, capsys):
+    (tmp_path / RULES).write_bytes(b"mine\n")
+    release[BOARD] = b"[]\n"
+    for _ in range(2):
+        assert cli.main(["pack", str(tmp_path)]) == 0
+        assert f"Kept your edited {RULES}" in capsys.readouterr().out
+        assert contents(tmp_path) == release | {RULES: b"mine\n"}
+
+
+@pytest.mark.parametrize("name", [RULES, OLD])
+def test_an_upgrade_that_would_lose_an_edit_writes_nothing(release, tmp_path, capsys, name):
+    (tmp_path / name).write_bytes(b"mine\n")
+    before = contents(tmp_path)
+    release |= {RULES: b"two\n", BOARD: b"[]\n"}
+    del release[OLD]
+    assert cli.main(["pack", str(tmp_path)]) == 2
+    assert f"would be lost: {name}. " in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+    assert cli.main(["pack", str(tmp_path), "--force"]) == 0
+    assert contents(tmp_path) == release | {f"{name}.bak": b"mine\n"}
+
+
+def test_force_never_overwrites_an_earlier_backup(release, tmp_path):
+    for text in (b"first\n", b"second\n"):
+        (tmp_path / RULES).write_bytes(text)
+        assert cli.main(["pack", "--force", str(tmp_path)]) == 0
+    assert contents(tmp_path) == release | {
+        f"{RULES}.bak": b"first\n",
+        f"{RULES}.bak2": b"second\n",
+    }
+
+
+@pytest.mark.parametrize("record", [b"", b"[1]", b'{"rules/a', b"\xff\xfe\xfd"])
+def test_without_a_usable_record_a_different_file_is_the_users(release, tmp_path, record):
+    (tmp_path / pack.RECORD).write_bytes(record)
+    release[RULES] = b"two\n"
+    assert cli.main(["pack", str(tmp_path)]) == 2
+    assert (tmp_path / RULES).read_bytes() == b"one\n"
+
+
+def test_windows_line_ends_are_no_edit(release, tmp_path):
+    (tmp_path / RULES).write_bytes(b"\xef\xbb\xbfone\r\n")
+    release[RULES] = b"two\n"
+    assert cli.main(["pack", str(tmp_path)]) == 0
+    assert contents(tmp_path) == release
+
+
+def test_a_link_is_the_users_and_is_never_written_through(release, tmp_path):
+    (tmp_path / RULES).rename(tmp_path / "shared.yml")
+    (tmp_path / RULES).symlink_to(tmp_path / "shared.yml")
+    release[RULES] = b"two\n"
+    assert cli.main(["pack", str(tmp_path)]) == 2
+    assert cli.main(["pack", str(tmp_path), "--force"]) == 0
+    assert (tmp_path / "shared.yml").read_bytes() == b"one\n"
+    assert (tmp_path / RULES).read_bytes() == b"two\n"
+
+
+def test_a_record_cannot_remove_files_outside_the_pack(release, tmp_path):
+    notes = tmp_path / "notes.txt"
+    notes.write_bytes(release[OLD])
+    record = json.loads((tmp_path / pack.RECORD).read_text())
+    record |= dict.fromkeys(["notes.txt", "rules/../notes.txt", str(notes)], record[OLD])
+    (tmp_path / pack.RECORD).write_text(json.dumps(record))
+    assert cli.main(["pack", str(tmp_path)]) == 0
+    assert notes.exists()
+
+
+@pytest.mark.parametrize(
+    ("folder", "message"), [(RULES, "Not a directory"), ("", "DIR is empty"), ("x" * 300, "long")]
+)
+def test_a_bad_folder_gets_one_line(release, tmp_path, monkeypatch, capsys, folder, message):
+    monkeypatch.chdir(tmp_path)
+    assert cli.main(["pack", folder]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_files_are_readable_by_the_servers_own_users(release, tmp_path):
+    previous = os.umask(0o022)
+    try:
+        assert cli.main(["pack", str(tmp_path / "again")]) == 0
+    finally:
+        os.umask(previous)
+    assert (tmp_path / "again" / RULES).stat().st_mode & 0o777 == 0o644

@@ -1,0 +1,151 @@
+"""Diagnosis finds what was planted in generated layouts, and holds back where it should."""
+
+import random
+from dataclasses import replace
+
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from exporter.diagnosis.diagnose import diagnose
+from exporter.diagnosis.summary import summarise
+from exporter.model.snapshots import Group, Operation, Rank
+from tests.support.layouts import Layout
+
+seeded = settings(derandomize=True, deadline=None, max_examples=150)
+sizes = st.tuples(st.integers(1, 4), st.integers(1, 4), st.integers(1, 4))
+choices = st.randoms(use_true_random=False)
+LONG, SHORT, NONE = 31, 3, 1  # against an idle limit of 30 s and proof at 2.5 s
+
+
+def verdict(ranks):
+    random.Random(0).shuffle(ranks := list(ranks))
+    finding = diagnose(ranks)
+    if not (finding and finding.due and finding.conclusive):
+        return None
+    assert summarise(finding, ranks)[0].isupper()
+    return finding.cause, list(finding.culprits)
+
+
+def cut_off(shape, choose):
+    layout = Layout(*shape)
+    assume(layout.size > 1)
+    culprit = choose.randrange(layout.size)
+    del layout.programs[culprit][choose.randrange(len(layout.programs[culprit])) :]
+    return layout, culprit
+
+
+@seeded
+@given(sizes, choices, st.sampled_from(["idle", "gil_held", "stopped", "dead", "finished", "busy"]))
+def test_the_one_absent_rank_is_found_and_only_when_it_is_due(shape, choose, state):
+    layout, culprit = cut_off(shape, choose)
+    proof = state in ("stopped", "dead", "finished")
+    for quiet, due in ((NONE, False), (SHORT, proof), (LONG, state != "busy"), (1500, True)):
+        ranks = layout.run(quiet, {culprit: state})
+        ranks[culprit].quiet *= state != "busy"
+        assert verdict(ranks) == (("absent", [culprit]) if due else None)
+
+
+@seeded
+@given(sizes, choices)
+def test_a_node_that_sees_part_of_the_job_never_names_another_rank(shape, choose):
+    layout, culprit = cut_off(shape, choose)
+    ranks = layout.run(LONG)
+    seen = choose.sample(ranks, choose.randrange(1, layout.size))
+    assert verdict(seen) in (None, ("absent", [culprit]))
+
+
+@seeded
+@given(sizes, choices)
+def test_the_rank_that_issued_another_collective_is_found(shape, choose):
+    layout = Layout(*shape)
+    program = layout.programs[culprit := choose.randrange(layout.size)]
+    index = choose.choice([i for i, (_, _, peer) in enumerate(program) if peer is None])
+    members = layout.members[group := program[index][0]]
+    assume(len(members) > 1)
+    program[index] = (group, "broadcast", None)
+    assert verdict(layout.run(SHORT)) == ("mismatch", members if len(members) == 2 else [culprit])
+    assert verdict(layout.run(NONE)) is None
+
+
+@seeded
+@given(sizes, choices)
+def test_the_rank_that_took_two_groups_in_the_other_order_is_among_the_culprits(shape, choose):
+    assume(shape[2] > 1)
+    layout = Layout(*shape)
+    program = layout.programs[culprit := choose.randrange(layout.size)]
+    program[-2:] = program[:-3:-1]
+    cause, culprits = verdict(layout.run(SHORT))
+    peers = [rank for rank in layout.members[program[-1][0]] if rank != culprit]
+    in_world = [rank for rank in range(layout.size) if rank not in peers]
+    assert cause == "cycle"
+    if len(peers) != len(in_world):
+        assert culprits == min(peers, in_world, key=len)
+    else:
+        assert culprit in culprits
+
+
+def world(*waits, quiet=LONG, **changes):
+    """One rank for each of `waits`: an operation of the default group, or a state."""
+    ranks = []
+    for number, wait in enumerate(waits):
+        rank = Rank(rank=number, world_size=len(waits), stalled=quiet, quiet=quiet, can_stall=True)
+        waiting = isinstance(wait, Operation)
+        rank.state = "waiting" if waiting else wait
+        rank.waits = rank.pending = (wait,) * waiting
+        rank.groups = {"g": Group("g", f"0-{len(waits) - 1}", max(wait.seq, 0) if waiting else 4)}
+        ranks.append(replace(rank, **changes.get(f"rank{number}", {})))
+    return ranks
+
+
+REDUCE = Operation("g", "all_reduce", 5, "float32", 8)
+BARRIER = Operation("g", "barrier", 5)
+
+
+def send(peer):
+    return Operation("g", "send", -1, root=peer)
+
+
+def recv(peer):
+    return Operation("g", "recv", -1, root=peer)
+
+
+CASES = {
+    "all inside one collective": (world(REDUCE, REDUCE), ("transport", [])),
+    "but not yet for the limit": (world(REDUCE, REDUCE, quiet=SHORT), None),
+    "a link cut mid-collective": (world(REDUCE, replace(REDUCE, seq=6)), ("transport", [])),
+    "other sizes": (world(REDUCE, REDUCE, replace(REDUCE, size=9)), ("mismatch", [2])),
+    "other dtypes": (world(replace(REDUCE, dtype="half"), REDUCE, REDUCE), ("mismatch", [0])),
+    "other roots": (world(replace(REDUCE, root=0), replace(REDUCE, root=1)), ("mismatch", [0, 1])),
+    "a tie that a late rank will break": (world(REDUCE, BARRIER, "idle", quiet=SHORT), None),
+    "or will not": (world(REDUCE, BARRIER, "idle"), ("mismatch", [0, 1])),
+    "both receive first": (world(recv(1), recv(0), BARRIER, quiet=SHORT), ("cycle", [0, 1])),
+    "a ring of sends": (world(send(1), send(2), send(0), quiet=SHORT), ("cycle", [0, 1, 2])),
+    "a slow transfer": (world(send(1), recv(0), quiet=SHORT), None),
+    "a cycle with a rank at work": (world(send(1), send(0), rank0={"computing": True}), None),
+    "a recv from anyone": (world(recv(None), "idle", "idle"), ("absent", [1, 2])),
+    "of whom one has finished": (world(recv(None), "finished", "idle", quiet=SHORT), None),
+    "of whom all have": (world(recv(None), "finished", quiet=SHORT), ("absent", [1])),
+    "a busy rank holds the clock": (world(REDUCE, "idle", "busy", rank2={"quiet": 0}), None),
+    "a dead rank outranks a slow one": (world(REDUCE, "dead", "idle"), ("absent", [1])),
+    "stopped inside the collective": (
+        world(REDUCE, REDUCE, rank1={"state": "stopped", "waits": ()}),
+        ("absent", [1]),
+    ),
+    "a suspended job": (world("stopped", "stopped"), None),
+    "a job being torn down": (world(REDUCE, "dead", rank0={"ending": True}), None),
+    "a phase of any rank": (
+        world(REDUCE, "idle", rank0={"phase": "eval", "idle_limit": 99, "busy_limit": 99}),
+        None,
+    ),
+    "nobody waits": (world("idle", "finished", "idle"), ("stalled", [0, 2])),
+    "idle by design": (world("idle", "idle", rank1={"can_stall": False}), None),
+    "part of a stalled job": (world("idle", "idle")[:1], None),
+    "part of a transport fault": (world(REDUCE, REDUCE)[:1], None),
+    "part of a mismatch": (world(REDUCE, BARRIER, REDUCE)[:2], None),
+}
+
+
+@pytest.mark.parametrize(("ranks", "expected"), CASES.values(), ids=CASES)
+def test_case(ranks, expected):
+    assert verdict(ranks) == expected

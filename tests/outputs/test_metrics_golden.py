@@ -1,0 +1,113 @@
+"""The whole of /metrics, so that every change to it shows in review.
+
+After a deliberate change: UPDATE_GOLDEN=1 pytest tests/outputs/test_metrics_golden.py
+"""
+
+import os
+import re
+import subprocess
+from dataclasses import replace
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks.rules_scale import NODE, simulated
+from exporter.board import BUCKETS
+from exporter.model.snapshots import Group, Histogram, Operation, Rank, WaitCounter
+from exporter.outputs.metrics import IDLE_LIMIT, MAX_LABEL, TABLE, samples
+from exporter.outputs.prometheus import render
+from exporter.readers.scraped import ranks_of
+from tests.support.servers import ROOT, program
+
+
+def observed(seconds, times):
+    bucket = sum(seconds > bound for bound in BUCKETS)
+    counts = tuple(times * (each == bucket) for each in range(len(BUCKETS) + 1))
+    return Histogram(counts, tuple(count * seconds for count in counts))
+
+
+REDUCE = Operation("default_pg", "all_reduce", 412, "float32", 1056, age=31.0)
+WORLD = Group(
+    "default_pg", "0-1", 411, 411, 411, 600.0,
+    latency={"all_reduce": observed(0.125, 411)}, device_time={"all_reduce": observed(0.0625, 8)},
+)  # fmt: skip
+IDLE = Rank(
+    rank=1, run="llm", world="29500", world_size=2, host="node-a", scheduler={"slurm_job_id": "77"},
+    state="idle", step=511, steps=411, step_backs=1, phase="save", stalled=31.5, quiet=31.0,
+    can_stall=True, site='/job/a "b".py:88', function="save", trace_id="4bf92f35" * 4,
+    groups={"default_pg": WORLD}, step_duration=observed(0.5, 410), faults={"stacks": "denied"},
+    wait_counters={
+        "checkpoint": WaitCounter(3, 1, 40.0),
+        "pytorch.wait_counter.TCPStore__get": WaitCounter(5, 0, 0.25),
+        "pytorch.wait_counter.FlightRecorder__dump": WaitCounter(1, 1, 2.0),
+    },
+)  # fmt: skip
+WAITING = replace(
+    IDLE, rank=0, state="waiting", phase="", site="/job/train.py:61", function="step", faults={},
+    waits=(REDUCE,), pending=(REDUCE,), computing=True, wait_counters={},
+    groups={"default_pg": replace(WORLD, position=412, issued=412)},
+)  # fmt: skip
+
+
+@pytest.mark.parametrize(("name", "merge_above"), [("small_world", 256), ("large_world", 1)])
+def test_the_output_is_the_golden_file_and_promtool_finds_it_clean(name, merge_above):
+    page = render(samples([WAITING, IDLE], 1700000000.5, merge_above)).decode()
+    golden = ROOT / "tests" / "data" / f"metrics_{name}.txt"
+    if os.environ.get("UPDATE_GOLDEN"):
+        golden.write_text(page)
+    assert page == golden.read_text()
+    lint = subprocess.run(
+        [program("promtool"), "check", "metrics"], input=page, capture_output=True, text=True
+    )
+    assert (lint.returncode, lint.stdout + lint.stderr) == (0, "")
+
+
+def test_every_metric_is_in_the_golden_file_and_the_reference():
+    names = {metric.name for metric in TABLE}
+    assert {sample.metric.name for sample in samples([WAITING, IDLE], 1.0)} == names
+    reference = (ROOT / "docs" / "metrics.md").read_text()
+    assert set(re.findall(r"^\| `((?:pytorch|hang_exporter)_\w+)`", reference, re.M)) == names
+
+
+def test_a_large_worlds_waiters_take_their_idle_limit_from_the_nodes_first_rank():
+    ranks = [replace(WAITING, rank=number, idle_limit=7, phase="") for number in range(3)]
+    ranks += [replace(IDLE, rank=3, idle_limit=90), replace(ranks[1], rank=4, phase="save")]
+    points = list(samples(ranks, 1.0, merge_above=1))
+    assert [each.labels["rank"] for each in points if each.metric is IDLE_LIMIT] == ["0", "3", "4"]
+    families = text_string_to_metric_families(render(points).decode())
+    scraped = ranks_of(sample for family in families for sample in family.samples)
+    assert [rank.idle_limit for rank in scraped] == [7, 7, 7, 90, 7]
+
+
+def test_a_rank_of_a_large_hung_job_leaves_room_for_the_rules_within_60_series():
+    page = render(samples([simulated(n, 16384, 4, 3) for n in range(NODE)], 1.0))
+    assert sum(not line.startswith(b"#") for line in page.splitlines()) <= 55 * NODE
+
+
+@pytest.mark.parametrize(
+    ("pending", "partial"),
+    [
+        ([("g", "all_reduce", 5, None), ("g", "all_gather", 6, None)], False),
+        ([("g", "all_reduce", 5, None), ("h", "all_reduce", 1, None)], True),
+        ([("g", "send", -1, 1), ("g", "send", -1, 1)], False),
+        ([("g", "send", -1, 1), ("g", "recv", -1, 1)], True),
+        ([("g", "recv", -1, None)], True),
+    ],
+)
+def test_a_wait_is_marked_when_it_is_not_all_that_the_rank_waits_for(pending, partial):
+    waits = tuple(Operation(group, op, seq, root=peer) for group, op, seq, peer in pending)
+    points = samples([replace(WAITING, waits=waits, pending=waits)], 1.0)
+    (labels,) = [each.labels for each in points if each.metric.name == "pytorch_rank_pending"]
+    assert ("partial" in labels) == partial
+
+
+def test_a_rank_has_not_reached_a_collective_that_its_device_has_not_started():
+    rank = replace(WAITING, state="idle", waits=(), pending=(replace(REDUCE, started=False),))
+    points = samples([rank], 1.0)
+    assert [each.value for each in points if each.metric.name == "pytorch_group_position"] == [411]
+
+
+def test_a_long_path_that_is_not_utf_8_keeps_its_end():
+    page = render(samples([replace(IDLE, site="/d" * 500 + "/\udcff.py:8")], 1.0)).decode()
+    (site,) = re.findall(r'site="(.*?)"', page)
+    assert (len(site), site[-7:]) == (MAX_LABEL, "/?.py:8")
