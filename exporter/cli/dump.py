@@ -52,7 +52,7 @@ def main(options: argparse.Namespace) -> int:
     try:
         while True:
             began = time.monotonic()
-            dumps = _of_strangers(pattern, options.native) if pattern else _of_jobs(options)
+            dumps = _of_unwatched(pattern, options.native) if pattern else _of_jobs(options)
             for dump in dumps:
                 _show(dump, folder, options.json)
                 if pusher:
@@ -71,7 +71,7 @@ def main(options: argparse.Namespace) -> int:
             pusher.close(_LAST_DELIVERY)
 
 
-def _of_strangers(pattern: "regex.Pattern[str]", native: bool) -> list[Incident]:
+def _of_unwatched(pattern: "regex.Pattern[str]", native: bool) -> list[Incident]:
     try:
         pids = unwatched.matching(lambda command: bool(pattern.search(command, timeout=1)))
     except TimeoutError:

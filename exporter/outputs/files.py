@@ -30,9 +30,9 @@ def spare_folder(run: str) -> Path:
     return Path(tempfile.mkdtemp(prefix=f"hang-exporter-{safe_name(run)}-"))
 
 
-def file_name(kind: str, unix_time: float, mark: str) -> str:
+def file_name(kind: str, unix_time: float, suffix: str) -> str:
     moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(unix_time))
-    return f"{kind}-{moment}-{safe_name(host_name())}-{mark}.json"
+    return f"{kind}-{moment}-{safe_name(host_name())}-{suffix}.json"
 
 
 def replace(path: Path, data: bytes, mode: int = 0o600) -> None:

@@ -37,7 +37,7 @@ class LoggedJob:
         if job and not settings.run and identity.scheduler(os.environ):
             self.run = identity.run_name(os.environ, None, job.pid)
         self.superseded = False  # the job's ranks are watched, which tells more
-        self.case: OpenIncident | None = None
+        self.hang: OpenIncident | None = None
         # Taken only with the clock: a first step beside the start-up's idle time would be a hang.
         self._reading = self._log.reading
         self._progress_at: float | None = None
@@ -47,8 +47,8 @@ class LoggedJob:
 
     def close(self) -> None:
         self._stopped.set()
-        if self.case:
-            self.case.close("the job has ended" if self.job else "the log is no longer followed")
+        if self.hang:
+            self.hang.close("the job has ended" if self.job else "the log is no longer followed")
 
     def update(self, now: float, page_delay: Callable[[], float]) -> None:
         before, log = self._reading, self._log.reading
@@ -56,16 +56,16 @@ class LoggedJob:
         if log.fault:
             self._reporter.say_once(self.stderr, log.fault, f"{self._options.path}: {log.fault}")
         if self._progress_at is None or log.progress != before.progress:
-            if self.case:
-                self.case.say(f"The log of {self.run} moves again")
-                self.case.close("the hang ended by itself")
+            if self.hang:
+                self.hang.say(f"The log of {self.run} moves again")
+                self.hang.close("the hang ended by itself")
             elif self._progress_at is not None and before.steps:
                 self._longest_pause = max(self._longest_pause, now - self._progress_at)
-            self.case, self._progress_at = None, now
+            self.hang, self._progress_at = None, now
             if self.job is None:  # it may have stood still since long before we came
                 self._progress_at -= log.idle_for
         rank = self.snapshot(now)
-        if self.case is None and rank.can_stall and rank.quiet >= rank.idle_limit:
+        if self.hang is None and rank.can_stall and rank.quiet >= rank.idle_limit:
             self._open(rank, page_delay)
 
     def snapshot(self, now: float) -> Rank:
@@ -104,12 +104,12 @@ class LoggedJob:
     def _open(self, rank: Rank, page_delay: Callable[[], float]) -> None:
         incident: Incident = records.record([rank], Finding("stalled", (0,), 0.0, True), "")
         incident.summary = self.summary(rank)
-        mark = os.urandom(4).hex()
-        self.case = OpenIncident(
-            incident, mark, self._settings, self._reporter, lambda: self.stderr
+        fingerprint = os.urandom(4).hex()
+        self.hang = OpenIncident(
+            incident, fingerprint, self._settings, self._reporter, lambda: self.stderr
         )
         job = [self.job] if self.job else []
-        self._reporter.tasks.append(threads.start(actions.act, self.case, job, page_delay))
+        self._reporter.tasks.append(threads.start(actions.act, self.hang, job, page_delay))
 
     def _follow(self) -> None:
         self._log.poll()

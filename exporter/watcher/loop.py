@@ -63,7 +63,7 @@ class Watcher:
         self.has_arrivals: Callable[[], bool] = lambda: False  # ranks, maybe, not yet admitted
         self._detectors: dict[World, Detector] = {}
         self._has_had_ranks = False
-        self._news: set[tuple[int, int]] = set()
+        self._limits_passed: set[tuple[int, int]] = set()
 
     def run(self) -> None:
         """Until the job is over."""
@@ -92,7 +92,7 @@ class Watcher:
                 self.reporter.faults["probes"] = f"cannot read the ranks: {error!r}"
                 if not any(procfs.is_alive(each.process) for each in world.trackers.values()):
                     self._retire(world)
-        self._push_on_news()
+        self._push_at_limits()
         if self.log:
             self.log.superseded = bool(membership.worlds)
             self.log.run = next((key.run for key in membership.worlds), self.log.run)
@@ -130,12 +130,12 @@ class Watcher:
             for world, detector in self._detectors.items():
                 if ranks := self.ranks(world):
                     found.append(records.record(ranks, None, ""))
-                    if case := detector.case:
-                        _take_verdict(found[-1], case.incident)
+                    if hang := detector.hang:
+                        _take_verdict(found[-1], hang.incident)
             if self.log:
                 found.append(records.record([self.log.snapshot(self.clock.now)], None, ""))
-                if case := self.log.case:
-                    _take_verdict(found[-1], case.incident)
+                if hang := self.log.hang:
+                    _take_verdict(found[-1], hang.incident)
         return found
 
     def dump(self) -> list[Incident]:
@@ -177,9 +177,9 @@ class Watcher:
                 self.endpoints.pusher.push(self.samples(world))
             self._retire(world)
 
-    def _push_on_news(self) -> None:
+    def _push_at_limits(self) -> None:
         """A page should not also wait for the next push."""
-        news = {
+        passed = {
             (rank.pid, test)
             for world in self.membership.worlds.values()
             for rank in world.ranks
@@ -191,9 +191,9 @@ class Watcher:
             ))
             if holds
         }  # fmt: skip
-        if news != self._news and self.endpoints.pusher:
+        if passed != self._limits_passed and self.endpoints.pusher:
             self.endpoints.pusher.push()
-        self._news = news
+        self._limits_passed = passed
 
     def _retire(self, world: World) -> None:
         self._detectors.pop(world).close("the job has ended")

@@ -26,7 +26,7 @@ class RankSocket:
         self._listener, self._watcher = listener, watcher
         self._connections: set[socket.socket] = set()
         self._arrivals: dict[socket.socket, float] = {}  # until when each may turn out a rank
-        self._door = threading.Lock()  # so that a caller is either queued or an arrival
+        self._accept_lock = threading.Lock()  # so that a caller is either queued or an arrival
         listener.settimeout(None)
         self._accepting = threads.start(self._accept)
         watcher.has_arrivals = self._has_arrivals
@@ -44,7 +44,7 @@ class RankSocket:
             each.close()
 
     def _has_arrivals(self) -> bool:
-        with self._door:
+        with self._accept_lock:
             queued = self._accepting.is_alive() and _is_readable(self._listener, 0)
             return queued or any(time.monotonic() < t for t in list(self._arrivals.values()))
 
@@ -55,7 +55,7 @@ class RankSocket:
 
     def _accept_one(self) -> None:
         _is_readable(self._listener, None)
-        with self._door:
+        with self._accept_lock:
             connection, _ = self._listener.accept()
             try:
                 pid = peer_process(connection)
@@ -104,7 +104,7 @@ class RankSocket:
     ) -> Tracker | None:
         """The rank may be writing its facts just now, so keep trying for as long as it lives."""
         watcher, problem, has_ended = self._watcher, None, False
-        patience = time.monotonic() + _UNREADABLE_AFTER
+        deadline = time.monotonic() + _UNREADABLE_AFTER
         try:
             while True:
                 try:
@@ -113,7 +113,7 @@ class RankSocket:
                 except ValueError as error:
                     if has_ended:
                         return None
-                    if time.monotonic() > patience:
+                    if time.monotonic() > deadline:
                         problem = f"cannot watch process {pid}: {error}"
                         watcher.reporter.faults["probes"] = problem
                 has_ended = _is_readable(connection, _RETRY_MILLISECONDS)

@@ -169,14 +169,14 @@ def test_a_board_that_is_half_written_when_it_is_handed_over_is_read_once_it_is_
     script = """
         import os, exporter, gate
         from exporter import board
-        from exporter.probes.watcher_link import Link
-        def hand_over(link, *args, original=Link._hand_over):
-            link._sheet.board.memory[board.FACTS.offset + 20] ^= 1
+        from exporter.probes.watcher_link import WatcherLink
+        def hand_over(link, *args, original=WatcherLink._hand_over):
+            link._writer.board.memory[board.FACTS.offset + 20] ^= 1
             original(link, *args)
             gate.wait("torn")
-            link._sheet.publish()
+            link._writer.publish()
         if os.environ["RANK"] == "1":
-            Link._hand_over = hand_over
+            WatcherLink._hand_over = hand_over
         exporter.install()
         exporter.step(5)
         gate.wait()

@@ -96,11 +96,11 @@ def test_a_command_that_overruns_is_ended_and_said_so(tmp_path, monkeypatch):
     monkeypatch.setattr(actions, "COMMAND_DEADLINE", 1)
     command = f"sh -c 'sleep 600 & echo $! > {tmp_path}/pid; wait'"
     settings = Settings(dir=str(tmp_path), on_hang_exec=command)
-    case = OpenIncident(
+    hang = OpenIncident(
         Incident(run="r", cause="stalled"), "m", settings, Reporter(print), lambda: None
     )
-    actions.act(case, [], lambda: 0)
-    assert case.incident.notes == ("the on-hang command was ended after 1 s",)
+    actions.act(hang, [], lambda: 0)
+    assert hang.incident.notes == ("the on-hang command was ended after 1 s",)
     pid = int((tmp_path / "pid").read_text())
     wait_for(lambda: (found := procfs.process(pid)) is None or found.exiting, "its child to end")
 

@@ -106,7 +106,7 @@ def test_a_log_that_is_scraped_between_its_step_and_the_next_tick(tmp_path, befo
         assert not is_overdue(world.snapshot(3600.0))
         world.update(3600.5, float)
         rank = world.snapshot(3600.5)
-        assert (rank.step, rank.can_stall, world.case) == (20, True, None)
+        assert (rank.step, rank.can_stall, world.hang) == (20, True, None)
         assert not is_overdue(rank)
 
 

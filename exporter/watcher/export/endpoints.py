@@ -41,11 +41,11 @@ class Endpoints:
         ports = {target.port for target in (self._otlp.metrics, self._otlp.traces) if target}
         return ports | ({self.server.port} if self.server else set())
 
-    def start(self, patience: float = 0) -> None:
+    def start(self, port_wait: float = 0) -> None:
         settings = self._settings
         host = settings.listen_host
         try:
-            listener = metrics_server.listen(host, settings.prometheus_port, patience)
+            listener = metrics_server.listen(host, settings.prometheus_port, port_wait)
             self.server = metrics_server.MetricsServer(listener, self._render)
         except (OSError, UnicodeError) as error:
             self._fail(f"cannot serve /metrics on OTEL_EXPORTER_PROMETHEUS_HOST={host}: {error}")

@@ -17,9 +17,9 @@ _DEADLINE = 10.0
 _MOST_CLIENTS = 128
 
 
-def listen(host: str, port: int, patience: float = 0) -> socket.socket:
-    """On `port` if that is free within `patience` seconds, or else on the next free one."""
-    deadline = time.monotonic() + patience
+def listen(host: str, port: int, port_wait: float = 0) -> socket.socket:
+    """On `port` if that is free within `port_wait` seconds, or else on the next free one."""
+    deadline = time.monotonic() + port_wait
     choices = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     family, *_, address = min(choices, key=lambda choice: choice[0] != socket.AF_INET)
     last = min(port + PORTS_TRIED, 65535)

@@ -20,7 +20,7 @@ class Pusher:
     def __init__(self, settings: OtlpSettings, key: str, collect: Callable[[], list[Sample]]):
         self._settings, self._key, self._collect = settings, key, collect
         self._faults: dict[str, str] = {}
-        self._last_words: deque[list[Sample]] = deque(maxlen=_KEPT)
+        self._final_samples: deque[list[Sample]] = deque(maxlen=_KEPT)
         # Apart, so that periodic dumps cannot crowd out an incident.
         self._incidents: deque[tuple[Incident, int]] = deque(maxlen=_KEPT)
         self._dumps: deque[tuple[Incident, int]] = deque(maxlen=_KEPT)
@@ -41,10 +41,10 @@ class Pusher:
     def fault(self) -> str:
         return "; ".join(self._faults.copy().values())
 
-    def push(self, last_words: list[Sample] | None = None) -> None:
-        """Now, rather than at the next interval. `last_words` are of ranks that are gone."""
-        if last_words:
-            self._last_words.append(last_words)
+    def push(self, final_samples: list[Sample] | None = None) -> None:
+        """Now, rather than at the next interval. `final_samples` are of ranks that are gone."""
+        if final_samples:
+            self._final_samples.append(final_samples)
         self._push_now.set()
 
     def send_dump(self, dump: Incident) -> None:
@@ -95,7 +95,7 @@ class Pusher:
             self._push_now.clear()
             closing, due = self._closing, time.monotonic() + self._settings.interval
             flushes = [self._flushes.pop() for _ in range(len(self._flushes))]
-            batches = [self._last_words.popleft() for _ in range(len(self._last_words))]
+            batches = [self._final_samples.popleft() for _ in range(len(self._final_samples))]
             for points in filter(None, [*batches, self._collect()]):
                 self._export(
                     "metrics", target, exporter, otlp.metrics_data(points, resource, start_ns)

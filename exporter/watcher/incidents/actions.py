@@ -16,21 +16,21 @@ _SAVE_DEADLINE = 10.0
 
 
 def act(
-    case: OpenIncident, ranks: Sequence[procfs.Process], page_delay: Callable[[], float]
+    hang: OpenIncident, ranks: Sequence[procfs.Process], page_delay: Callable[[], float]
 ) -> None:
-    settings = case.settings
-    case.saved.wait(_SAVE_DEADLINE)
-    if settings.on_hang_exec and not case.inherited:
-        if problem := _run_command(settings.on_hang_exec, case):
-            case.say(problem)
-        case.amend(problem or "the on-hang command has run")
+    settings = hang.settings
+    hang.saved.wait(_SAVE_DEADLINE)
+    if settings.on_hang_exec and not hang.inherited:
+        if problem := _run_command(settings.on_hang_exec, hang):
+            hang.say(problem)
+        hang.amend(problem or "the on-hang command has run")
     if settings.on_hang == "terminate" and ranks:
         # A job that is gone never pages, so the page has to leave first.
-        if case.over.wait(settings.terminate_after or page_delay()):
+        if hang.over.wait(settings.terminate_after or page_delay()):
             return
-        case.say("Ending the job's ranks, as on_hang=terminate asks")
-        case.amend("the job's ranks were ended, as on_hang=terminate asks").wait(_SAVE_DEADLINE)
-        if not case.over.is_set():
+        hang.say("Ending the job's ranks, as on_hang=terminate asks")
+        hang.amend("the job's ranks were ended, as on_hang=terminate asks").wait(_SAVE_DEADLINE)
+        if not hang.over.is_set():
             end_processes(ranks)
 
 
@@ -45,18 +45,18 @@ def end_processes(ranks: Sequence[procfs.Process]) -> None:
                 os.kill(target.pid, signal.SIGKILL)
 
 
-def _run_command(command: str, case: OpenIncident) -> str:
+def _run_command(command: str, hang: OpenIncident) -> str:
     """What went wrong, if anything."""
-    incident = case.incident
+    incident = hang.incident
     facts = {
-        "HANG_INCIDENT_FILE": str(case.path),
+        "HANG_INCIDENT_FILE": str(hang.path),
         "HANG_RUN": incident.run,
         "HANG_CAUSE": incident.cause or "",
         "HANG_CULPRITS": format_ranks(incident.culprits, compact=True),
     }
     try:
         process = subprocess.Popen(
-            [*shlex.split(command), str(case.path)],
+            [*shlex.split(command), str(hang.path)],
             env={**os.environ, **facts},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

@@ -19,17 +19,17 @@ from exporter.watcher.state.tracker import Tracker
 from exporter.watcher.state.world import World
 
 _LEAD = 1.5  # a dump starts this long before a verdict is due
-_PATIENCE = 1.0  # and the verdict waits this much longer for it
+_GRACE = 1.0  # and the verdict waits this much longer for it
 _FRESH_FOR = 3.0
 _RULES_MAY_PAGE_AFTER = 2.0  # with a second to take the dump
 _GATHER_FAILURES = 1.0
 
 
 @dataclass
-class _Taking:
+class _StallDump:
     dump: Dump
     began: float
-    marks: set[str]
+    reasons: set[str]
     stuck: list[Tracker]  # when it began
     used: bool = False
 
@@ -41,9 +41,9 @@ class _Taking:
 class Detector:
     def __init__(self, world: World, reporter: Reporter, page_delay: Callable[[], float]) -> None:
         self._world, self._reporter, self._page_delay = world, reporter, page_delay
-        self.case: OpenIncident | None = None
+        self.hang: OpenIncident | None = None
         self._involved: dict[Tracker, int] = {}
-        self._taking: _Taking | None = None
+        self._latest: _StallDump | None = None
         self._periodic: Dump | None = None
         self._periodic_at: float | None = None
         self._failed_at: float | None = None
@@ -59,45 +59,45 @@ class Detector:
         world = self._world
         self._tell_failures(now)
         self._dump_on_schedule(now, all_ranks)
-        if self.case and any(each.progress != was for each, was in self._involved.items()):
+        if self.hang and any(each.progress != was for each, was in self._involved.items()):
             seconds = name_seconds(now - self._stall_began)
-            self.case.say(f"The hang in {world.key.run} has ended by itself after {seconds}")
+            self.hang.say(f"The hang in {world.key.run} has ended by itself after {seconds}")
             self.close("the hang ended by itself")
         self._use_dump(now)
-        if self._taking and not self.case and not world.ranks:
-            self._taking = None
-        if not any(tracker.trace_id for tracker in world.live) and self._taking is None:
+        if self._latest and not self.hang and not world.ranks:
+            self._latest = None
+        if not any(tracker.trace_id for tracker in world.live) and self._latest is None:
             self._trace_id = ""
-        if self.case or not world.ranks:
+        if self.hang or not world.ranks:
             return
         finding = world.finding if world.finding and world.finding.conclusive else None
-        taking = self._taking
-        if taking and (taking.outdated or (taking.used and now - taking.began > _FRESH_FOR)):
-            taking = self._taking = None
-        if taking and taking.used and taking.marks == {"early"}:
-            taking = None
-        if taking is None and (marks := self._new_marks(finding)):
+        latest = self._latest
+        if latest and (latest.outdated or (latest.used and now - latest.began > _FRESH_FOR)):
+            latest = self._latest = None
+        if latest and latest.used and latest.reasons == {"early"}:
+            latest = None
+        if latest is None and (reasons := self._new_reasons(finding)):
             stuck = [tracker for tracker in world.live if tracker.state != "running"]
-            dump = Dump(world.live, all_ranks, with_py_spy=marks != {"early"})
-            taking = self._taking = _Taking(dump, now, marks, stuck)
+            dump = Dump(world.live, all_ranks, with_py_spy=reasons != {"early"})
+            latest = self._latest = _StallDump(dump, now, reasons, stuck)
             self._trace_id = self._trace_id or os.urandom(16).hex()
-        ready = taking and (taking.used or now - taking.began >= _LEAD + _PATIENCE)
-        if finding and finding.due and taking and ready:
-            self._open(finding, taking, now)
+        ready = latest and (latest.used or now - latest.began >= _LEAD + _GRACE)
+        if finding and finding.due and latest and ready:
+            self._open(finding, latest, now)
 
     def close(self, how: str) -> None:
-        if self.case:
-            self.case.close(how)
-        self.case = self._taking = None
+        if self.hang:
+            self.hang.close(how)
+        self.hang = self._latest = None
 
     def dump_record(self, dump: Dump, now: float, trace_id: str) -> Incident:
         ranks = self._world.snapshots(now)
         records.add_history(self._world, ranks)
         return records.record(records.add_stacks(ranks, dump, None), None, trace_id, dump.notes)
 
-    def _new_marks(self, finding: Finding | None) -> set[str]:
+    def _new_reasons(self, finding: Finding | None) -> set[str]:
         """Reasons to dump. Each counts once in a rank's stall."""
-        marks = {"verdict"} if finding and finding.remaining <= _LEAD else set()
+        reasons = {"verdict"} if finding and finding.remaining <= _LEAD else set()
         early = not self._world.whole and all(
             rank.stalled >= _RULES_MAY_PAGE_AFTER for rank in self._world.ranks
         )
@@ -112,36 +112,36 @@ class Detector:
                 "long": rank.stalled >= rank.idle_limit,
                 "busy": rank.stalled >= rank.busy_limit - _LEAD and rank.stalled >= 1,
             }
-            new = {mark for mark, holds in reached.items() if holds} - tracker.marks
+            new = {reason for reason, holds in reached.items() if holds} - tracker.marks
             tracker.marks |= new
-            marks |= new
-        return marks
+            reasons |= new
+        return reasons
 
     def _use_dump(self, now: float) -> None:
-        taking, world = self._taking, self._world
-        if taking is None or taking.used or not taking.dump.done.is_set():
+        latest, world = self._latest, self._world
+        if latest is None or latest.used or not latest.dump.done.is_set():
             return
-        taking.used, dump = True, taking.dump
-        self._note_fault(dump, taking.marks != {"early"})
+        latest.used, dump = True, latest.dump
+        self._note_fault(dump, latest.reasons != {"early"})
         still_stuck = [t for t in dump.trackers if t.progress == dump.progress[t] and not t.gone]
         for tracker in still_stuck:
             tracker.take_stacks(dump.stacks[tracker].threads, dump.stacks[tracker].children)
             tracker.trace_id = self._trace_id
-        if self.case:
-            self._complete_case(self.case, dump)
-        elif still_stuck and world.ranks and taking.marks - {"verdict"}:
-            self._report_stall(taking, now)
+        if self.hang:
+            self._complete_incident(self.hang, dump)
+        elif still_stuck and world.ranks and latest.reasons - {"verdict"}:
+            self._report_stall(latest, now)
 
-    def _report_stall(self, taking: _Taking, now: float) -> None:
+    def _report_stall(self, latest: _StallDump, now: float) -> None:
         world, finding = self._world, self._world.finding
         if finding and finding.conclusive and finding.remaining <= _LEAD:
             return  # the incident will carry these stacks
-        dump = self.dump_record(taking.dump, now, self._trace_id)
+        dump = self.dump_record(latest.dump, now, self._trace_id)
         self._reporter.span(dump)
         folder = world.settings.folder
-        if not world.whole and taking.marks != {"early"}:
+        if not world.whole and latest.reasons != {"early"}:
             self._reporter.write(lambda: files.save_dump(folder, dump))
-        if "long" not in taking.marks:
+        if "long" not in latest.reasons:
             return
         sites = {rank.site for rank in dump.ranks if rank.waits}
         topic = f"{world.key.run} {sorted(sites)}"
@@ -155,43 +155,43 @@ class Detector:
             line = f"Slow, but not hung so far: {summarise(finding, dump.ranks)}"
             self._reporter.say_once(self.stderr(), topic, line)
 
-    def _open(self, finding: Finding, taking: _Taking, now: float) -> None:
+    def _open(self, finding: Finding, latest: _StallDump, now: float) -> None:
         world = self._world
         ranks = world.snapshots(now)
         records.add_history(world, ranks)
-        ranks = records.add_stacks(ranks, taking.dump, finding)
-        notes = taking.dump.notes if taking.used else ["some stacks have not arrived yet"]
+        ranks = records.add_stacks(ranks, latest.dump, finding)
+        notes = latest.dump.notes if latest.used else ["some stacks have not arrived yet"]
         incident = records.record(ranks, finding, self._trace_id, notes)
         involved = set(finding.culprits).union(*(wait.ranks for wait in finding.waits))
         self._involved = {t: t.progress for n, t in world.trackers.items() if n in involved}
         self._stall_began = now - (incident.detected_at - incident.started_at)
         self._finding = finding
         stuck = sorted((t.pid, t.process.born, t.progress) for t in self._involved if not t.gone)
-        mark = digest(str(stuck))[:8]
-        self.case = OpenIncident(incident, mark, world.settings, self._reporter, self.stderr)
+        fingerprint = digest(str(stuck))[:8]
+        self.hang = OpenIncident(incident, fingerprint, world.settings, self._reporter, self.stderr)
         for tracker in world.trackers.values():
             tracker.trace_id = self._trace_id
         self._reporter.span(incident)
-        if taking.used:
-            self._follow_up(self.case)
+        if latest.used:
+            self._follow_up(self.hang)
 
-    def _complete_case(self, case: OpenIncident, dump: Dump) -> None:
-        ranks = records.add_stacks(case.incident.ranks, dump, self._finding)
-        summary, told = summarise(self._finding, ranks), case.incident.summary
-        case.incident.notes = ()
-        case.amend(*dump.notes, ranks=tuple(ranks), summary=summary)
+    def _complete_incident(self, hang: OpenIncident, dump: Dump) -> None:
+        ranks = records.add_stacks(hang.incident.ranks, dump, self._finding)
+        summary, told = summarise(self._finding, ranks), hang.incident.summary
+        hang.incident.notes = ()
+        hang.amend(*dump.notes, ranks=tuple(ranks), summary=summary)
         if summary != told:
-            self._reporter.span(case.incident)
-        case.say(*[f"With all stacks in: {summary}"] * (summary != told))
-        case.say(*(f"Note: {note}" for note in dump.notes))
-        self._follow_up(case)
+            self._reporter.span(hang.incident)
+        hang.say(*[f"With all stacks in: {summary}"] * (summary != told))
+        hang.say(*(f"Note: {note}" for note in dump.notes))
+        self._follow_up(hang)
 
-    def _follow_up(self, case: OpenIncident) -> None:
+    def _follow_up(self, hang: OpenIncident) -> None:
         trackers = self._world.live
 
         def follow_up() -> None:
-            evidence.gather(case, trackers)
-            actions.act(case, [tracker.process for tracker in trackers], self._page_delay)
+            evidence.gather(hang, trackers)
+            actions.act(hang, [tracker.process for tracker in trackers], self._page_delay)
 
         self._reporter.tasks.append(threads.start(follow_up))
 

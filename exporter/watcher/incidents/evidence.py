@@ -21,39 +21,39 @@ _INSIDE_DEADLINE = 2.0
 _MOST_NATIVE = 2
 
 
-def gather(case: OpenIncident, trackers: Sequence[Tracker]) -> None:
-    for thread in [threads.start(_save_flight_record, case, each) for each in trackers]:
+def gather(hang: OpenIncident, trackers: Sequence[Tracker]) -> None:
+    for thread in [threads.start(_save_flight_record, hang, each) for each in trackers]:
         thread.join(3 * RECORDER_DEADLINE)
     if any(tracker.pid == os.getpid() for tracker in trackers):
         return
-    culprits = case.incident.culprits
+    culprits = hang.incident.culprits
     suspects = [
         t for t in trackers if t.state != "stopped" and (t.number in culprits or not culprits)
     ]
     for tracker in suspects[:_MOST_NATIVE]:
-        if not case.over.is_set() and not tracker.gone:
-            _add_native_frames(case, tracker)
+        if not hang.over.is_set() and not tracker.gone:
+            _add_native_frames(hang, tracker)
 
 
-def _save_flight_record(case: OpenIncident, tracker: Tracker) -> None:
+def _save_flight_record(hang: OpenIncident, tracker: Tracker) -> None:
     facts = tracker.reader.facts
     if facts.control is None or tracker.reader.cells[board.EXIT]:
         return
     dump = f"the flight recorder's dump of rank {tracker.number}"
     if tracker.state == "stopped":
-        case.amend(f"{dump} cannot be had while the rank is stopped")
+        hang.amend(f"{dump} cannot be had while the rank is stopped")
         return
     try:
         with tracker.dump_timers.timing("flight_recorder"):
             record = _flight_record(tracker, facts.control)
         if record:
-            case.saved.wait(RECORDER_DEADLINE)
-            path = case.path.with_suffix(".flight") / f"rank_{tracker.number}"
+            hang.saved.wait(RECORDER_DEADLINE)
+            path = hang.path.with_suffix(".flight") / f"rank_{tracker.number}"
             files.replace(path, _for_torchfrtrace(record))
     except TimeoutError:
-        case.amend(f"{dump} did not return within {RECORDER_DEADLINE:.0f} s")
+        hang.amend(f"{dump} did not return within {RECORDER_DEADLINE:.0f} s")
     except OSError as error:
-        case.amend(f"{dump} failed: {error.strerror}")
+        hang.amend(f"{dump} failed: {error.strerror}")
 
 
 def _flight_record(tracker: Tracker, descriptor: int) -> Any:
@@ -93,7 +93,7 @@ def _for_torchfrtrace(record: dict[str, Any]) -> bytes:
     return pickle.dumps(record, protocol=2)
 
 
-def _add_native_frames(case: OpenIncident, tracker: Tracker) -> None:
+def _add_native_frames(hang: OpenIncident, tracker: Tracker) -> None:
     tracker.paused_by_us = True
     try:
         with tracker.dump_timers.timing("py_spy_native"):
@@ -101,7 +101,7 @@ def _add_native_frames(case: OpenIncident, tracker: Tracker) -> None:
     except py_spy.Unavailable:
         return  # the incident says so already
     except py_spy.DumpError as error:
-        case.amend(f"only Python frames of rank {tracker.number}: {error}")
+        hang.amend(f"only Python frames of rank {tracker.number}: {error}")
         return
     finally:
         tracker.paused_by_us = False
@@ -110,6 +110,6 @@ def _add_native_frames(case: OpenIncident, tracker: Tracker) -> None:
         native = Thread(f"{thread.name} with native frames", thread.stack, thread.ident)
         ranks = tuple(
             replace(rank, threads=(native, *rank.threads)) if rank.rank == tracker.number else rank
-            for rank in case.incident.ranks
+            for rank in hang.incident.ranks
         )
-        case.amend(ranks=ranks)
+        hang.amend(ranks=ranks)

@@ -18,23 +18,23 @@ class OpenIncident:
     def __init__(
         self,
         incident: Incident,
-        mark: str,
+        fingerprint: str,
         settings: Settings,
         reporter: Reporter,
         stderr: Callable[[], int | None],
     ) -> None:
-        """`mark` is the same for any watcher of this hang, so a successor opens no second."""
+        """`fingerprint` is equal for any watcher of this hang, so a successor opens no second."""
         self.incident, self.settings, self._reporter, self._stderr = (
             incident,
             settings,
             reporter,
             stderr,
         )
-        name = files.file_name("incident", incident.detected_at, mark)
+        name = files.file_name("incident", incident.detected_at, fingerprint)
         self.path = files.run_folder(settings.folder, incident.run) / name
         self.inherited = False
         self.over = threading.Event()
-        self._mark = mark
+        self._fingerprint = fingerprint
         self._lock = threading.Lock()
         self._in_spare_folder = False
         reporter.write(self._find_earlier).wait(0.2)
@@ -69,7 +69,7 @@ class OpenIncident:
             raise
 
     def _find_earlier(self) -> None:
-        for path in self.path.parent.glob(f"incident-*-{self._mark}.json"):
+        for path in self.path.parent.glob(f"incident-*-{self._fingerprint}.json"):
             with contextlib.suppress(OSError, ValueError, KeyError), self._lock:
                 earlier = json.loads(path.read_bytes())
                 times = {name: earlier[name] for name in ("started_at", "detected_at")}
