@@ -85,12 +85,32 @@ groups:
         expr: >
           hang:rank:quiet_seconds{state="waiting"}
           < on (run, world, attempt, instance, rank)
-            group_left (group, seq, op, signature, size, peer, pair, partial)
+            group_left (group, seq, op, signature, size, peer, pair, partial, device)
           topk by (run, world, attempt, instance, rank) (1, pytorch_rank_pending)
       - record: hang:wait:ranks
         expr: count by (run, world, group, seq, op, signature, size) (hang:rank:waiting)
       - record: hang:job:longest_wait_seconds
         expr: max by (run, world) (hang:rank:waiting)
+      # The ranks in each group's oldest collective on a device, and how many have finished it.
+      - record: hang:rank:in_oldest
+        expr: >
+          (pytorch_rank_pending_position
+           and on (run, world, attempt, instance, rank, group) hang:rank:waiting{device="1", seq!="0"})
+          == on (run, world, group) group_left () min by (run, world, group) (pytorch_rank_pending_position
+           and on (run, world, attempt, instance, rank, group) hang:rank:waiting{device="1", seq!="0"})
+      - record: hang:group:finished_oldest
+        expr: >
+          count by (run, world, group) (
+            pytorch_group_position
+              >= on (run, world, group) group_left () min by (run, world, group) (hang:rank:in_oldest)
+            and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state!="running"})
+      # They lag if they are at most half of the group, and all the rest have finished.
+      - record: hang:rank:lagging
+        expr: >
+          hang:rank:waiting and on (run, world, rank) hang:rank:in_oldest
+          and on (run, world, group, size) count_values by (run, world, group) ("size",
+            (count by (run, world, group) (hang:rank:in_oldest) <= hang:group:finished_oldest)
+            + hang:group:finished_oldest)
       # Ranks that wait for nobody while somebody waits for them: they are behind in a group or
       # have left it, are the peer of a send or recv, or may be what ends a wait with no one peer.
       - record: hang:rank:awaited
@@ -113,6 +133,7 @@ groups:
                 and on (run, world) hang:wait:ranks{seq="0"})
             or (hang:rank:quiet_seconds{state=~"idle|busy|gil_held"}
                 and on (run, world) hang:rank:waiting{seq="-1", partial="1"}))
+          or (hang:rank:quiet_seconds and on (run, world, rank) hang:rank:lagging)
 
       # ---- The clocks. A phase on any rank protects the whole job.
       - record: hang:rank:in_phase
@@ -125,7 +146,7 @@ groups:
         expr: >
           max by (run, world) (pytorch_rank_idle_limit_seconds
             and on (run, world, attempt, instance, rank) (
-              hang:rank:awaited
+              hang:rank:awaited{state!="waiting"}
               or on (run, world) (hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
                 or (pytorch_world_size and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat
                     unless on (run, world, rank) hang:rank:quiet_seconds{state=~"dead|finished"}))
@@ -358,6 +379,7 @@ groups:
                 {{- if eq .cause "mismatch" }} issued {{ .signature }} as #{{ .seq }} of {{ .group }}
                 {{- else if eq .cause "cycle" }} is deadlocked in {{ .op }} of {{ .group }}
                 {{- else if eq .state "gil_held" }} is blocked with the GIL held
+                {{- else if eq .state "waiting" }} has not finished a collective that its peers have
                 {{- else }} is {{ .state }}{{ end -}}
               {{- end -}}
               {{- with .site }} at {{ reReplaceAll ".*/" "" . }}{{ end -}}

@@ -67,12 +67,29 @@ spec:
     - record: hang:rank:waiting
       expr: |
         hang:rank:quiet_seconds{state="waiting"} < on (run, world, attempt, instance, rank)
-          group_left (group, seq, op, signature, size, peer, pair, partial)
+          group_left (group, seq, op, signature, size, peer, pair, partial, device)
         topk by (run, world, attempt, instance, rank) (1, pytorch_rank_pending)
     - record: hang:wait:ranks
       expr: count by (run, world, group, seq, op, signature, size) (hang:rank:waiting)
     - record: hang:job:longest_wait_seconds
       expr: max by (run, world) (hang:rank:waiting)
+    - record: hang:rank:in_oldest
+      expr: |
+        (pytorch_rank_pending_position
+         and on (run, world, attempt, instance, rank, group) hang:rank:waiting{device="1", seq!="0"})
+        == on (run, world, group) group_left () min by (run, world, group) (pytorch_rank_pending_position
+         and on (run, world, attempt, instance, rank, group) hang:rank:waiting{device="1", seq!="0"})
+    - record: hang:group:finished_oldest
+      expr: |
+        count by (run, world, group) (
+          pytorch_group_position
+            >= on (run, world, group) group_left () min by (run, world, group) (hang:rank:in_oldest)
+          and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state!="running"})
+    - record: hang:rank:lagging
+      expr: |
+        hang:rank:waiting and on (run, world, rank) hang:rank:in_oldest and on (run, world, group, size) count_values by (run, world, group) ("size",
+          (count by (run, world, group) (hang:rank:in_oldest) <= hang:group:finished_oldest)
+          + hang:group:finished_oldest)
     - record: hang:rank:awaited
       expr: |
         hang:rank:quiet_seconds{state!~"running|waiting"} and on (run, world, rank) (
@@ -93,6 +110,7 @@ spec:
               and on (run, world) hang:wait:ranks{seq="0"})
           or (hang:rank:quiet_seconds{state=~"idle|busy|gil_held"}
               and on (run, world) hang:rank:waiting{seq="-1", partial="1"}))
+        or (hang:rank:quiet_seconds and on (run, world, rank) hang:rank:lagging)
     - record: hang:rank:in_phase
       expr: |
         max by (run, world, attempt, instance, rank) (pytorch_rank_phase
@@ -101,7 +119,7 @@ spec:
       expr: |
         max by (run, world) (pytorch_rank_idle_limit_seconds
           and on (run, world, attempt, instance, rank) (
-            hang:rank:awaited
+            hang:rank:awaited{state!="waiting"}
             or on (run, world) (hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
               or (pytorch_world_size and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat
                   unless on (run, world, rank) hang:rank:quiet_seconds{state=~"dead|finished"}))
@@ -296,6 +314,7 @@ spec:
               {{- if eq .cause "mismatch" }} issued {{ .signature }} as #{{ .seq }} of {{ .group }}
               {{- else if eq .cause "cycle" }} is deadlocked in {{ .op }} of {{ .group }}
               {{- else if eq .state "gil_held" }} is blocked with the GIL held
+              {{- else if eq .state "waiting" }} has not finished a collective that its peers have
               {{- else }} is {{ .state }}{{ end -}}
             {{- end -}}
             {{- with .site }} at {{ reReplaceAll ".*/" "" . }}{{ end -}}

@@ -4,7 +4,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from exporter.diagnosis.waits import Wait, by_signature, deadlocked, find, roots, wait_graph
+from exporter.diagnosis.waits import (
+    Wait,
+    by_signature,
+    deadlocked,
+    find,
+    lagging_ranks,
+    roots,
+    wait_graph,
+)
 from exporter.model.snapshots import CANNOT_ACT, GONE, Cause, Operation, Rank
 
 # Even proof must last this long: the ranks are not read at one instant.
@@ -76,7 +84,8 @@ class _World:
         return None
 
     def cycle(self) -> Finding | None:
-        if not (on_cycle := deadlocked(self.waits)):
+        # A rank that lags only seems to wait, and so closes cycles that are none.
+        if lagging_ranks(self.waits) or not (on_cycle := deadlocked(self.waits)):
             return None
         if any(self.ranks[number].computing for number in on_cycle):
             remaining = self._until_busy_limit(on_cycle, on_cycle)
@@ -91,7 +100,8 @@ class _World:
             return None
         proven = {number for number in culprits if not self._can_act(number)}
         culprits = proven or culprits
-        waiters = [n for w in self.waits if not culprits.isdisjoint(w.missing) for n in w.ranks]
+        held_up = [w for w in self.waits if not culprits.isdisjoint((*w.missing, *w.lagging))]
+        waiters = [number for wait in held_up for number in wait.ranks]
         longest = [max(waiters, key=lambda number: self.ranks[number].quiet)]
         if proven:
             remaining = self._until_proof([*proven, *longest])

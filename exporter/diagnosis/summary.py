@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from exporter.diagnosis.diagnose import Finding
 from exporter.diagnosis.stacks import library_frame, site_frame, stuck_worker, telling_stack
-from exporter.diagnosis.waits import by_signature, find
+from exporter.diagnosis.waits import Wait, by_signature, find, lagging_ranks
 from exporter.model.snapshots import Operation, Rank, Stack
 from exporter.ranges import format_ranks
 
@@ -58,9 +58,16 @@ def summarise(finding: Finding, ranks: Sequence[Rank]) -> str:
             f" for {name_seconds(finding.position.age)}; no rank is to blame, so check the links"
             f" and devices{_hosts(inside, ' of ')}"
         )
+        calls = [find(rank.pending, finding.position) for rank in inside]
+        if all(call and call.on_device and call.started is None for call in calls):
+            text += "; on classic NCCL, TORCH_NCCL_ENABLE_TIMING=1 would name a stuck GPU"
     else:
-        waiting = _join(_waiting(ranks)) or "no rank waits and none makes progress"
-        text = f"{_join(_absent(culprits))}; {waiting}"
+        lagging = lagging_ranks(finding.waits).intersection(finding.culprits)
+        absent = _absent([rank for rank in culprits if rank.rank not in lagging])
+        blamed = _lagging(finding.waits, [by_number[number] for number in sorted(lagging)]) + absent
+        waiting = _join(_waiting([rank for rank in ranks if rank.rank not in lagging]))
+        nobody = "no other rank waits" if lagging else "no rank waits and none makes progress"
+        text = f"{_join(blamed)}; {waiting or nobody}"
     return text[0].upper() + text[1:]
 
 
@@ -108,6 +115,20 @@ def _absent(culprits: Sequence[Rank]) -> list[str]:
         doing = _STATES.get(state, _STATES["running"])[len(same) > 1].format(name_seconds(seconds))
         clauses.append(f"{name_ranks(r.rank for r in same)}{_hosts(same)} {doing}{place}")
     return clauses
+
+
+def _lagging(waits: Sequence[Wait], culprits: Sequence[Rank]) -> list[str]:
+    passed = {(wait.operation.group, wait.operation.seq) for wait in waits if wait.lagging}
+    alike = defaultdict(list)
+    for rank in culprits:
+        own = next(op for op in rank.waits if (op.group, op.seq) in passed)
+        alike[name_operation(own), _place(rank, telling_stack(rank, own))].append(rank)
+    return [
+        f"the GPU{'s' * (len(same) > 1)} of {name_ranks(r.rank for r in same)}{_hosts(same)}"
+        f" {'have' if len(same) > 1 else 'has'} not finished {what}{place},"
+        f" though {'their' if len(same) > 1 else 'its'} peers have"
+        for (what, place), same in alike.items()
+    ]
 
 
 def _waiting(ranks: Sequence[Rank]) -> list[str]:

@@ -20,6 +20,7 @@ class Wait:
     ranks: list[int] = field(default_factory=list)
     missing: list[int] = field(default_factory=list)  # members that have not done their part
     unseen: int = 0  # members that we know nothing about
+    lagging: list[int] = field(default_factory=list)  # still in it, though their peers are through
 
 
 def find(operations: Iterable[Operation], like: Operation) -> Operation | None:
@@ -57,6 +58,17 @@ def completed_by_a_peer(operation: Operation, peers: Iterable[Rank]) -> bool:
     return operation.op in _NEEDS_EVERYONE and any(has_completed(peer, operation) for peer in peers)
 
 
+def has_finished(rank: Rank, operation: Operation) -> bool:
+    """Unlike `has_completed`, it needs no history: the rank has issued it and nothing is left."""
+    group = rank.groups.get(operation.group)
+    if rank.state == "running" or group is None or group.position < operation.seq:
+        return False  # a running rank's snapshot does not say what is pending
+    if any(op.group == group.name and 0 < op.seq <= operation.seq for op in rank.pending):
+        return False
+    own = find(rank.recent, operation)
+    return own is None or not own.error
+
+
 def wait_graph(ranks: Sequence[Rank]) -> list[Wait]:
     """The waits of one world, longest first."""
     by_number = {rank.rank: rank for rank in ranks}
@@ -78,7 +90,35 @@ def wait_graph(ranks: Sequence[Rank]) -> list[Wait]:
         if wait.operation.is_transfer and wait.operation.root is None:  # any one sender will do
             able = [n for n in wait.missing if by_number[n].state not in CANNOT_ACT]
             wait.missing = able if able or wait.unseen else wait.missing
+        wait.lagging = _lagging(wait, by_number)
+    if lagging := lagging_ranks(waits.values()):
+        for wait in waits.values():  # what such a rank has queued since will never run
+            if not wait.lagging and wait.operation.is_collective:
+                queued = lagging.intersection(wait.members).difference(wait.missing)
+                wait.missing += [n for n in queued if find(by_number[n].pending, wait.operation)]
     return sorted(waits.values(), key=lambda wait: -wait.operation.age)
+
+
+def lagging_ranks(waits: Iterable[Wait]) -> set[int]:
+    return {number for wait in waits for number in wait.lagging}
+
+
+def _lagging(wait: Wait, ranks: Mapping[int, Rank]) -> list[int]:
+    """The ranks whose device has not finished a collective that at least half its members have.
+
+    If fewer have finished, or if it runs on the hosts, a link is as likely to be at fault.
+    """
+    operation = wait.operation
+    if not (operation.is_collective and operation.on_device):
+        return []
+    finished = sum(n in ranks and has_finished(ranks[n], operation) for n in wait.members)
+    if 2 * finished < len(wait.members) or not finished:
+        return []
+    if operation.op in _NEEDS_EVERYONE:
+        return list(wait.ranks)
+    # Some members of a broadcast rightly finish while the rest wait for one that is held up.
+    first_in_line = [n for n in wait.ranks if not find(ranks[n].waits[1:], operation)]
+    return first_in_line if finished + len(first_in_line) == len(wait.members) else []
 
 
 def _needed(rank: Rank, operation: Operation) -> tuple[int, ...]:
@@ -90,8 +130,9 @@ def _needed(rank: Rank, operation: Operation) -> tuple[int, ...]:
 
 
 def roots(waits: Sequence[Wait], ranks: Mapping[int, Rank]) -> set[int]:
-    """The ranks that others wait for, and that wait for nobody."""
-    return {number for wait in waits for number in wait.missing if not ranks[number].waits}
+    """The ranks that others wait for and that wait for nobody, and those that lag."""
+    absent = {number for wait in waits for number in wait.missing if not ranks[number].waits}
+    return absent | lagging_ranks(waits)
 
 
 def deadlocked(waits: Sequence[Wait]) -> set[int]:

@@ -81,7 +81,7 @@ PENDING_POSITION = _define(
     "pytorch_rank_pending_position", "gauge", "That operation's position in its group."
 )
 GROUP_POSITION = _define(
-    "pytorch_group_position", "gauge", "How far a rank that waits for nobody has got in the group."
+    "pytorch_group_position", "gauge", "The last position that a stalled rank has finished."
 )
 TIME_LEFT = _define(
     "pytorch_rank_timeout_left_seconds", "gauge", "Time until that operation times out."
@@ -159,7 +159,7 @@ def _stall(rank: Rank, heartbeat: float) -> Iterator[_Point]:
             yield PENDING_POSITION, {"group": wait.group}, wait.seq
         if group := rank.groups.get(wait.group):
             yield TIME_LEFT, {}, group.timeout - wait.age
-    elif rank.state != "running":
+    if rank.state != "running" and (not rank.waits or rank.waits[0].on_device):
         for group in rank.groups.values():
             unfinished = [
                 op.seq for op in rank.pending if op.group == group.name and not op.is_transfer
@@ -180,6 +180,8 @@ def _wait_labels(rank: Rank) -> dict[str, str]:
     elif wait.root is not None:
         labels["peer"] = str(wait.root)
         labels["pair"] = "{},{}".format(*sorted((rank.rank, wait.root)))
+    if wait.on_device:
+        labels["device"] = "1"
     # The rules see one wait a rank, and must not take it for the whole story when it is not.
     streams = {
         (op.group, op.op, op.root) if op.is_transfer else op.group

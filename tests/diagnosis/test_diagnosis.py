@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from exporter.diagnosis.diagnose import diagnose
 from exporter.diagnosis.summary import summarise
-from exporter.model.snapshots import Group, Operation, Rank
+from exporter.model.snapshots import Frame, Group, Operation, Rank
 from tests.support.layouts import Layout
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
@@ -101,6 +101,10 @@ def world(*waits, quiet=LONG, **changes):
 REDUCE = Operation("g", "all_reduce", 5, "float32", 8)
 BARRIER = Operation("g", "barrier", 5)
 
+QUEUED, NEXT = replace(REDUCE, on_device=True), replace(REDUCE, seq=6, on_device=True)
+BROADCAST = Operation("g", "broadcast", 5, root=0, on_device=True)
+PAST = {"groups": {"g": Group("g", "0-3", 5)}}
+
 
 def send(peer):
     return Operation("g", "send", -1, root=peer)
@@ -114,6 +118,26 @@ CASES = {
     "all inside one collective": (world(REDUCE, REDUCE), ("transport", [])),
     "but not yet for the limit": (world(REDUCE, REDUCE, quiet=SHORT), None),
     "a link cut mid-collective": (world(REDUCE, replace(REDUCE, seq=6)), ("transport", [])),
+    "a GPU that has not finished": (world(NEXT, QUEUED), ("absent", [1])),
+    "which may be noticed late": (world(NEXT, QUEUED, quiet=SHORT), None),
+    "whose host has run ahead": (
+        world(NEXT, NEXT, rank1={"waits": (QUEUED,), "pending": (QUEUED, NEXT)}),
+        ("absent", [1]),
+    ),
+    "whose peers wait for nothing": (
+        world("idle", "idle", QUEUED, "finished", rank0=PAST, rank1=PAST, rank3=PAST),
+        ("absent", [2]),
+    ),
+    "most have not finished": (world(NEXT, QUEUED, QUEUED), ("transport", [])),
+    "a peer on which it failed": (
+        world("idle", QUEUED, rank0=PAST | {"recent": (replace(QUEUED, error="timed out"),)}),
+        ("transport", []),
+    ),
+    "a broadcast that some finish early": (
+        world("idle", "idle", BROADCAST, "idle", rank0=PAST, rank1=PAST),
+        ("absent", [3]),
+    ),
+    "a broadcast that one never finishes": (world(NEXT, NEXT, BROADCAST), ("absent", [2])),
     "other sizes": (world(REDUCE, REDUCE, replace(REDUCE, size=9)), ("mismatch", [2])),
     "other dtypes": (world(replace(REDUCE, dtype="half"), REDUCE, REDUCE), ("mismatch", [0])),
     "other roots": (world(replace(REDUCE, root=0), replace(REDUCE, root=1)), ("mismatch", [0, 1])),
@@ -149,3 +173,20 @@ CASES = {
 @pytest.mark.parametrize(("ranks", "expected"), CASES.values(), ids=CASES)
 def test_case(ranks, expected):
     assert verdict(ranks) == expected
+
+
+def test_a_gpu_that_has_not_finished_is_named_with_its_line():
+    own = replace(QUEUED, stack=(Frame("/job/train.py", 7, "step"),))
+    ranks = world(NEXT, own)
+    assert summarise(diagnose(ranks), ranks) == (
+        "The GPU of rank 1 has not finished all_reduce #5 of g at train.py:7 in step(),"
+        " though its peers have; rank 0 waits in all_reduce #6 of g"
+    )
+
+
+@pytest.mark.parametrize(
+    ("wait", "advised"), [(QUEUED, True), (replace(QUEUED, started=True), False), (REDUCE, False)]
+)
+def test_transport_names_the_setting_that_would_tell_more(wait, advised):
+    ranks = world(wait, wait)
+    assert ("TORCH_NCCL_ENABLE_TIMING=1" in summarise(diagnose(ranks), ranks)) == advised

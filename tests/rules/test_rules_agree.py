@@ -9,7 +9,19 @@ from exporter.model.snapshots import Group, Operation
 from exporter.ranges import format_ranks
 from tests.support.timelines import END, ROUTES, Node, check_rules, expect, input_series, spell
 
-FAULTS = ("idle", "gil_held", "stopped", "dead", "finished", "wrong_op", "wrong_order", "none")
+FAULTS = (
+    "idle",
+    "gil_held",
+    "stopped",
+    "dead",
+    "finished",
+    "wrong_op",
+    "wrong_order",
+    "none",
+    "lost",
+)
+
+LOST = ("default_pg", "the collective before this ends only on the peers", None)
 
 
 def layout(tensor, pipeline, data):
@@ -28,7 +40,7 @@ def layout(tensor, pipeline, data):
 
 
 def run_until_stuck(members, programs):
-    """Takes from the programs whatever can complete. Returns each group's position."""
+    """Takes from the programs whatever can complete. Returns each rank's position in each group."""
     positions, moved = Counter(), True
     while moved:
         moved = False
@@ -41,7 +53,10 @@ def run_until_stuck(members, programs):
                 if all(programs[each][:1] == [head] for each, head in needs.items()):
                     for each in needs:
                         programs[each].pop(0)
-                    positions[group] += peer is None
+                        if programs[each][:1] == [LOST]:
+                            programs[each][0] = (group, f"{op} for ever", None)
+                        else:
+                            positions[each, group] += peer is None
                     moved = True
     return positions
 
@@ -62,21 +77,24 @@ def stuck_job(chance, fault):
     elif fault == "none":  # the collective never completes, although everyone is in it
         for rank in members[own[at][0]]:
             programs[rank][at] = (own[at][0], f"all_reduce {rank}", None)
+    elif fault == "lost":
+        own.insert(at + 1, LOST)
     else:
         del own[at:]
     positions, nodes = run_until_stuck(members, programs), []
     if not any(programs):  # some orders work as well as the right one
         return stuck_job(chance, fault)
+    on_device = fault == "lost" or chance.random() < 0.5
     for rank, program in enumerate(programs):
         groups = {
-            name: Group(name, format_ranks(ranks), positions[name])
+            name: Group(name, format_ranks(ranks), positions[rank, name])
             for name, ranks in members.items()
             if rank in ranks
         }
         doing = fault
         for group, op, peer in program[:1]:
-            seq = positions[group] + 1 if peer is None else -1
-            doing = Operation(group, op.split()[0], seq, root=peer)
+            seq = positions[rank, group] + 1 if peer is None else -1
+            doing = Operation(group, op.split()[0], seq, root=peer, on_device=on_device)
         nodes.append(Node({rank: spell(doing)}, late=chance.random(), facts={"groups": groups}))
     return nodes
 
@@ -87,6 +105,7 @@ def test_both_find_the_same_cause_and_culprits(tmp_path):
         nodes, run = stuck_job(chance, fault), f"{number}-{fault}"
         finding = diagnose([r for node in nodes for r in node.snapshot(END, world_size=len(nodes))])
         assert finding.due
+        assert fault != "lost" or (finding.cause, len(finding.culprits)) == ("absent", 1)
         causes[finding.cause] += 1
         series += input_series(run, nodes, chance.choice(ROUTES), 60)
         # For a cycle, the rules may name more ranks than the diagnosis does.

@@ -74,6 +74,8 @@ def _row(same: list[Wait], culprits: Collection[int]) -> Markup:
     awaited: list[Content] = [ranks_chip(missing, culprits)]
     if unseen := sum(wait.unseen for wait in same):
         awaited.append(tag("span", f"{counted(unseen, 'member')} in no file", css="hint"))
+    elif any(wait.lagging for wait in same):
+        awaited.append(tag("span", "nobody: its peers have finished it", css="hint"))
     elif not missing:
         awaited.append(tag("span", "nobody: every member has issued it", css="hint"))
     age = name_seconds(max(wait.operation.age for wait in same))
