@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     prometheus_port: int = 9464
     file_sd_dir: str | None = None
     merge_above: int = 256
+    log_level: str = "warning"
 
     @property
     def listen_host(self) -> str:
@@ -90,17 +91,20 @@ def _name(value: object) -> str:
     return text
 
 
+def _one_of(*choices: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        if (text := str(value).strip().lower()) not in choices:
+            raise ValueError(f"expected {', '.join(choices[:-1])} or {choices[-1]}")
+        return text
+
+    return parse
+
+
 def _flag(value: object) -> bool:
     text = str(value).strip().lower()
     if text not in ("1", "true", "yes", "on", "0", "false", "no", "off"):
         raise ValueError("expected 1 or 0")
     return text in ("1", "true", "yes", "on")
-
-
-def _action(value: object) -> str:
-    if (text := str(value).strip().lower()) not in ("report", "terminate"):
-        raise ValueError("expected report or terminate")
-    return text
 
 
 def _command(value: object) -> str:
@@ -127,13 +131,14 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "run": _name,
     "dump_interval": _interval,
     "in_process": _flag,
-    "on_hang": _action,
+    "on_hang": _one_of("report", "terminate"),
     "on_hang_exec": _command,
     "terminate_after": duration,
     "prometheus_host": _name,
     "prometheus_port": _whole(65535),
     "file_sd_dir": _folder,
     "merge_above": _whole(1 << 20),
+    "log_level": _one_of("debug", "info", "warning", "error"),
 }
 
 

@@ -45,6 +45,7 @@ BAD = {
     "on_hang_exec": ["'unclosed", "no-such-program"],
     "prometheus_port": ["65536", "-1", "http"],
     "dump_interval": ["10ms"],
+    "log_level": ["loud"],
     "in_process": ["maybe"],
     "meter_provider": [object()],
 }

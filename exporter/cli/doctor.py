@@ -15,6 +15,7 @@ from exporter.diagnosis.origins import Roots
 from exporter.outputs import otlp_settings
 from exporter.outputs.text import printable
 from exporter.settings import Settings
+from exporter.watcher import log_file
 from exporter.watcher.export import metrics_server
 from exporter.watcher.sources import py_spy, tcp
 
@@ -63,6 +64,7 @@ def _folder(chosen: Settings) -> Iterator[Result]:
     try:
         folder = settings.parse("dir", chosen.folder, "HANG_EXPORTER_DIR")
         yield Result("ok", "incident files", f"go to {folder}")
+        yield Result("ok", "watcher's log", f"is {log_file.path(chosen)}, at {chosen.log_level}")
     except settings.SettingError as error:
         yield Result("FAIL", "incident files", f"{error}; choose a folder that can be written")
 

@@ -14,6 +14,7 @@ from exporter.model.codec import decode, encode
 from exporter.model.snapshots import Incident
 from exporter.outputs import files, otlp_settings, text
 from exporter.watcher.export.otlp_pusher import Pusher
+from exporter.watcher.faults import Faults
 from exporter.watcher.incidents import unwatched
 
 _REPLY_DEADLINE = 20.0
@@ -48,7 +49,7 @@ def main(options: argparse.Namespace) -> int:
         raise CommandError(f"--match is not a regular expression: {error}") from None
     # A watcher sends its own dumps as spans; these are ours to send.
     otlp = otlp_settings.load(os.environ, _warn)._replace(metrics=None)
-    pusher = Pusher(otlp, "dump", list) if pattern and otlp.traces else None
+    pusher = Pusher(otlp, "dump", list, Faults()) if pattern and otlp.traces else None
     try:
         while True:
             began = time.monotonic()

@@ -20,6 +20,7 @@ _FLAGS = {
     "prometheus_host": ("HOST", "serve /metrics on this address (default: localhost)"),
     "prometheus_port": ("PORT", "and on this port, or the next free one (default: 9464)"),
     "file_sd_dir": ("FOLDER", "announce /metrics to Prometheus's file_sd here"),
+    "log_level": ("LEVEL", "of the watcher's own log: debug, info, warning (the default) or error"),
 }
 
 

@@ -35,11 +35,16 @@ def file_name(kind: str, unix_time: float, suffix: str) -> str:
     return f"{kind}-{moment}-{safe_name(host_name())}-{suffix}.json"
 
 
+def make_folder(path: Path, mode: int = 0o700) -> None:
+    """Unlike `Path.mkdir`, it gives the mode to the parents that it makes too."""
+    for folder in reversed([path, *path.parents]):
+        if not folder.is_dir():
+            folder.mkdir(mode, exist_ok=True)
+
+
 def replace(path: Path, data: bytes, mode: int = 0o600) -> None:
     """A reader sees the old content or the new, never a part."""
-    for folder in reversed([path.parent, *path.parent.parents]):
-        if not folder.is_dir():
-            folder.mkdir(mode=0o700 if mode == 0o600 else 0o755, exist_ok=True)
+    make_folder(path.parent, 0o700 if mode == 0o600 else 0o755)
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".writing-")
     try:
         with open(descriptor, "wb") as file:
@@ -53,7 +58,11 @@ def replace(path: Path, data: bytes, mode: int = 0o600) -> None:
 
 
 def save(path: Path, incident: Incident) -> None:
-    replace(path, json.dumps(encode(incident)).encode() + b"\n")
+    data = json.dumps(encode(incident)).encode() + b"\n"
+    try:
+        replace(path, data)
+    except FileNotFoundError:  # the folder was deleted amid the write
+        replace(path, data)
 
 
 def save_dump(folder: str, dump: Incident) -> Path:

@@ -1,6 +1,6 @@
 """Samples in Prometheus's text format."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
 
 from prometheus_client import generate_latest
@@ -14,8 +14,10 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BOUNDS = [*map(repr, BUCKETS), "+Inf"]
 
 
-class _Collector:
-    def __init__(self, points: Iterable[Sample]) -> None:
+class Collector:
+    """What prometheus-client asks for the metrics at each scrape."""
+
+    def __init__(self, points: Callable[[], Iterable[Sample]]) -> None:
         self._points = points
 
     def collect(self) -> Iterator[Family]:
@@ -23,7 +25,7 @@ class _Collector:
             metric: Family(metric.name.removesuffix("_total"), metric.help, metric.kind)
             for metric in TABLE
         }
-        for metric, labels, value in self._points:
+        for metric, labels, value in self._points():
             add = families[metric].add_sample
             if isinstance(value, Histogram):
                 for bound, count in zip(_BOUNDS, accumulate(value.counts), strict=True):
@@ -36,4 +38,4 @@ class _Collector:
 
 
 def render(points: Iterable[Sample]) -> bytes:
-    return generate_latest(_Collector(points))
+    return generate_latest(Collector(lambda: points))

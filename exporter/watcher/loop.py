@@ -1,6 +1,5 @@
 """The watcher's loop."""
 
-import contextlib
 import functools
 import os
 import threading
@@ -11,8 +10,9 @@ from exporter import board
 from exporter.model.snapshots import Incident, Rank
 from exporter.outputs.metrics import Sample, samples
 from exporter.settings import Settings
-from exporter.watcher import threads
+from exporter.watcher import log, threads
 from exporter.watcher.export.endpoints import Endpoints
+from exporter.watcher.faults import Faults
 from exporter.watcher.incidents import records
 from exporter.watcher.incidents.detector import Detector
 from exporter.watcher.incidents.reporter import Reporter
@@ -28,6 +28,7 @@ _WAIT_FOR_FIRST_RANK = 10.0
 _RULES_PROOF_SECONDS = 3.5  # as in rules/thresholds.rules.yml
 _COUNTERS_EVERY = 2.0
 _DUMP_DEADLINE = 10.0
+_MOST_FAILED_TICKS = 10  # in a row; then we crash, and the ranks start another watcher
 
 
 class Clock:
@@ -56,13 +57,15 @@ class Watcher:
         self.wake = threading.Event()
         self.clock = Clock()
         self.membership = Membership()
-        self.endpoints = Endpoints(settings, key, self.samples)
-        self.reporter = Reporter(self.endpoints.send_span)
-        self.log: LoggedJob | None = None
+        self.faults = Faults()
+        self.endpoints = Endpoints(settings, key, self.samples, self.faults)
+        self.reporter = Reporter(self.endpoints.send_span, self.faults)
+        self.logged_job: LoggedJob | None = None
         self.stopping = False
         self.has_arrivals: Callable[[], bool] = lambda: False  # ranks, maybe, not yet admitted
         self._detectors: dict[World, Detector] = {}
         self._has_had_ranks = False
+        self._failed_ticks = 0
         self._limits_passed: set[tuple[int, int]] = set()
 
     def run(self) -> None:
@@ -78,6 +81,21 @@ class Watcher:
         self.stopping = True
 
     def tick(self) -> None:
+        try:
+            self._tick()
+            self._failed_ticks = 0
+            self.faults.clear("watch the job")
+        except Exception as error:
+            self._failed_ticks += 1
+            if self._failed_ticks >= _MOST_FAILED_TICKS:
+                raise
+            self.faults.add("probes", "watch the job", error)
+        failing = self.faults.by_component()
+        for problem in (*self.endpoints.warnings, failing.get("export"), failing.get("probes")):
+            if problem:
+                self.reporter.say_once(self._any_stderr(), problem, problem)
+
+    def _tick(self) -> None:
         now, membership = self.clock.tick(), self.membership
         self._has_had_ranks |= bool(membership.trackers)
         membership.arrange()
@@ -86,34 +104,26 @@ class Watcher:
         for world in list(membership.worlds.values()):
             if world not in self._detectors:
                 self._detectors[world] = Detector(world, self.reporter, self.endpoints.page_delay)
-            try:
+            with self.faults.guard("probes", task := f"read the ranks of {world.key.run}"):
                 self._update(world, now, tcp_bytes)
-            except Exception as error:  # a ruined board, say: the other worlds are still watched
-                self.reporter.faults["probes"] = f"cannot read the ranks: {error!r}"
-                if not any(procfs.is_alive(each.process) for each in world.trackers.values()):
-                    self._retire(world)
+                continue
+            # A ruined board, say. The other worlds are still watched.
+            if not any(procfs.is_alive(each.process) for each in world.trackers.values()):
+                self._retire(world)
+                self.faults.clear(task)
         self._push_at_limits()
-        if self.log:
-            self.log.superseded = bool(membership.worlds)
-            self.log.run = next((key.run for key in membership.worlds), self.log.run)
-            self.log.update(now, self.endpoints.page_delay)
-        for problem in (
-            *self.endpoints.warnings,
-            self.endpoints.fault,
-            self.reporter.faults.get("probes"),
-        ):
-            if problem:
-                self.reporter.say_once(self._any_stderr(), problem, problem)
+        if self.logged_job:
+            self.logged_job.superseded = bool(membership.worlds)
+            self.logged_job.run = next((key.run for key in membership.worlds), self.logged_job.run)
+            self.logged_job.update(now, self.endpoints.page_delay)
 
     def ranks(self, world: World | None = None) -> list[Rank]:
         with self.lock:
             now, found = self.clock.now, []
             for each in [world] if world else self.membership.worlds.values():
                 found += each.snapshots(now)
-            found += [self.log.snapshot(now)] if self.log and not world else []
-            faults = self.reporter.faults | (
-                {"export": self.endpoints.fault} if self.endpoints.fault else {}
-            )
+            found += [self.logged_job.snapshot(now)] if self.logged_job and not world else []
+        faults = self.faults.by_component()
         for rank in found:
             rank.faults = faults | rank.faults
         return found
@@ -132,9 +142,9 @@ class Watcher:
                     found.append(records.record(ranks, None, ""))
                     if hang := detector.hang:
                         _take_verdict(found[-1], hang.incident)
-            if self.log:
-                found.append(records.record([self.log.snapshot(self.clock.now)], None, ""))
-                if hang := self.log.hang:
+            if self.logged_job:
+                found.append(records.record([self.logged_job.snapshot(self.clock.now)], None, ""))
+                if hang := self.logged_job.hang:
                     _take_verdict(found[-1], hang.incident)
         return found
 
@@ -157,10 +167,10 @@ class Watcher:
     def finish(self, seconds: float) -> None:
         """Deliver what is left, within about that time."""
         self.stopping = True
-        if self.log:
+        if self.logged_job:
             if self.endpoints.pusher:
                 self.endpoints.pusher.push(self.samples())
-            self.log.close()
+            self.logged_job.close()
         self.reporter.drain(seconds)
         self.endpoints.close(seconds)
 
@@ -202,11 +212,13 @@ class Watcher:
 
     def _any_stderr(self) -> int | None:
         streams = [detector.stderr() for detector in self._detectors.values()]
-        streams += [self.log.stderr] if self.log else []
+        streams += [self.logged_job.stderr] if self.logged_job else []
         return next((stream for stream in streams if stream is not None), None)
 
     def _is_over(self) -> bool:
-        if self.log and (self.log.job is None or procfs.is_alive(self.log.job)):
+        if self.logged_job and (
+            self.logged_job.job is None or procfs.is_alive(self.logged_job.job)
+        ):
             return False
         launcher = self.membership.launcher
         if (
@@ -215,7 +227,7 @@ class Watcher:
             or (launcher and procfs.is_alive(launcher))
         ):
             return False
-        return self._has_had_ranks or bool(self.log) or self.clock.now > _WAIT_FOR_FIRST_RANK
+        return self._has_had_ranks or bool(self.logged_job) or self.clock.now > _WAIT_FOR_FIRST_RANK
 
     def _poll_torch_counters(self) -> None:
         while not self.stopping:
@@ -225,8 +237,10 @@ class Watcher:
                 # An exiting rank may be destroying what its server's threads would use.
                 reachable = tracker.state != "stopped" and not tracker.reader.cells[board.EXIT]
                 if reachable and facts.control and "wait_counter_values" in facts.handlers:
-                    with contextlib.suppress(OSError, ValueError, KeyError):
+                    try:
                         tracker.torch_counters.poll(tracker.pid, facts.control)
+                    except Exception as error:  # mostly a rank that is slow to answer
+                        log.debug("no wait counters from process %d: %r", tracker.pid, error)
 
 
 def _take_verdict(record: Incident, incident: Incident) -> None:

@@ -1,17 +1,19 @@
 """The three ways in which a watcher runs: as a process, on a rank's thread, and for `logs`."""
 
 import atexit
+import contextlib
 import json
 import os
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from exporter import spawn
 from exporter.readers.logs import LogOptions
 from exporter.settings import SettingError, Settings
-from exporter.watcher import threads
+from exporter.watcher import log, log_file, threads
 from exporter.watcher.incidents import actions
 from exporter.watcher.logged_job import LoggedJob
 from exporter.watcher.loop import Watcher
@@ -30,40 +32,51 @@ def main() -> None:
     with open(os.devnull, "r+b") as nothing:
         os.dup2(nothing.fileno(), 0)
         os.dup2(nothing.fileno(), 2)
-    watcher = Watcher(orders["key"], Settings(**orders["settings"]))
-    if log := orders.get("log"):
-        job = procfs.process(log["job"])
-        if job is None:
-            return
-        settings = Settings(**orders["settings"])._replace(idle_limit=log["idle_limit"])
-        watcher.log = LoggedJob(LogOptions(*log["options"]), settings, watcher.reporter, job)
-        watcher.log.stderr = stderr
-    _stop_on(watcher, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    code = 1
     try:
-        _serve(RankSocket(listener, watcher), watcher, orders)
-        if watcher.log:
-            watcher.log.stderr = None
-        os.close(stderr)
-        watcher.finish(_LAST_DELIVERY)
-        for task in watcher.reporter.tasks:
-            task.join(actions.COMMAND_DEADLINE + 10)
-        watcher.reporter.drain(_LAST_DELIVERY)
+        with _logged(settings := Settings(**orders["settings"])):
+            _watch_as_process(listener, stderr, settings, orders)
+        code = 0
     finally:
-        os._exit(0)  # an exporter's threads may still be waiting for a dead endpoint
+        os._exit(code)  # an exporter's threads may still be waiting for a dead endpoint
+
+
+def _watch_as_process(
+    listener: socket.socket, stderr: int, settings: Settings, orders: dict[str, Any]
+) -> None:
+    watcher = Watcher(orders["key"], settings)
+    if followed := orders.get("log"):
+        if (job := procfs.process(followed["job"])) is None:
+            return
+        settings = settings._replace(idle_limit=followed["idle_limit"])
+        options = LogOptions(*followed["options"])
+        watcher.logged_job = LoggedJob(options, settings, watcher.reporter, job)
+        watcher.logged_job.stderr = stderr
+    _stop_on(watcher, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    _serve(RankSocket(listener, watcher), watcher, orders)
+    if watcher.logged_job:
+        watcher.logged_job.stderr = None
+    os.close(stderr)
+    watcher.finish(_LAST_DELIVERY)
+    for task in watcher.reporter.tasks:
+        task.join(actions.COMMAND_DEADLINE + 10)
+    watcher.reporter.drain(_LAST_DELIVERY)
 
 
 def host_on_thread(listener: socket.socket, orders: dict[str, Any]) -> None:
-    watcher = Watcher(orders["key"], Settings(**orders["settings"]))
+    watcher = Watcher(orders["key"], settings := Settings(**orders["settings"]))
     rank_socket, pid = RankSocket(listener, watcher), os.getpid()
 
     def serve() -> None:
-        _serve(rank_socket, watcher, orders)
-        watcher.finish(_LAST_DELIVERY)
+        with contextlib.suppress(Exception), _logged(settings):
+            _serve(rank_socket, watcher, orders)
+        watcher.finish(_LAST_DELIVERY)  # after a crash too, or its pusher would go on
 
     def at_exit() -> None:
         """Later exit handlers are still watched; this only sends the final counts."""
         if os.getpid() == pid and not watcher.stopping:
             watcher.reporter.drain(0.05)
+            log_file.drain(0.05)
             watcher.endpoints.remove_target()
             if watcher.endpoints.pusher:
                 watcher.endpoints.pusher.flush(_LAST_DELIVERY_IN_A_RANK)
@@ -87,24 +100,40 @@ def watch_log(settings: Settings, options: LogOptions) -> int:
         )
     key = os.urandom(8).hex()
     watcher = Watcher(key, settings)
-    watcher.log = LoggedJob(options, settings, watcher.reporter, None)
-    watcher.log.stderr = 2
+    watcher.logged_job = LoggedJob(options, settings, watcher.reporter, None)
+    watcher.logged_job.stderr = 2
     _stop_on(watcher, signal.SIGTERM, signal.SIGINT)
-    watcher.endpoints.start()
-    if server := watcher.endpoints.server:
-        watcher.reporter.say(2, [f"Following {options.path}; metrics are on port {server.port}"])
-    if listener := spawn.claim(key):
-        RankSocket(listener, watcher)
-    watcher.run()
-    watcher.finish(_LAST_DELIVERY)
+    with _logged(settings):
+        watcher.endpoints.start()
+        if server := watcher.endpoints.server:
+            line = f"Following {options.path}; metrics are on port {server.port}"
+            watcher.reporter.say(2, [line])
+        if listener := spawn.claim(key):
+            RankSocket(listener, watcher)
+        watcher.run()
+        watcher.finish(_LAST_DELIVERY)
     return 0
+
+
+@contextlib.contextmanager
+def _logged(settings: Settings) -> Iterator[None]:
+    log_file.start(settings)
+    log.info("started")
+    try:
+        yield
+        log.info("ended")
+    except Exception:
+        log.critical("crashed", exc_info=True)
+        raise
+    finally:
+        log_file.drain(_LAST_DELIVERY)
 
 
 def _serve(rank_socket: RankSocket, watcher: Watcher, orders: dict[str, Any]) -> None:
     try:
         watcher.endpoints.start(_PREDECESSOR_LEAVES if orders.get("takeover") else 0)
         if orders.get("takeover"):
-            with watcher.lock:
+            with watcher.lock, watcher.faults.guard("probes", "find an earlier watcher's ranks"):
                 watcher.membership.adopt(watcher.key, watcher.clock.now)
         watcher.run()
     finally:

@@ -1,6 +1,7 @@
 """The watcher's private socket: ranks hand over their boards, and commands ask questions."""
 
 import contextlib
+import errno
 import json
 import os
 import select
@@ -13,12 +14,13 @@ from typing import Any
 from exporter import spawn
 from exporter.board import peer_process
 from exporter.model.codec import encode
-from exporter.watcher import threads
+from exporter.watcher import log, threads
 from exporter.watcher.loop import Watcher
 from exporter.watcher.state.tracker import Tracker
 
 _REQUEST_DEADLINE = 10.0
 _UNREADABLE_AFTER, _RETRY_MILLISECONDS = 2.0, 100
+_CLOSED = (errno.EBADF, errno.EINVAL, errno.ENOTSOCK)  # by us or, inside a rank, by the job
 
 
 class RankSocket:
@@ -28,7 +30,8 @@ class RankSocket:
         self._arrivals: dict[socket.socket, float] = {}  # until when each may turn out a rank
         self._accept_lock = threading.Lock()  # so that a caller is either queued or an arrival
         listener.settimeout(None)
-        self._accepting = threads.start(self._accept)
+        self._accepting = True  # or else what is queued may never be taken
+        threads.start(self._accept)
         watcher.has_arrivals = self._has_arrivals
 
     def close(self) -> None:
@@ -45,29 +48,37 @@ class RankSocket:
 
     def _has_arrivals(self) -> bool:
         with self._accept_lock:
-            queued = self._accepting.is_alive() and _is_readable(self._listener, 0)
+            queued = self._accepting and _is_readable(self._listener, 0)
             return queued or any(time.monotonic() < t for t in list(self._arrivals.values()))
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError, ValueError):  # the listener has been closed
-            while True:
+        faults = self._watcher.faults
+        while True:
+            try:
                 self._accept_one()
+                self._accepting = True
+                faults.clear("admit ranks")
+            except Exception as error:
+                self._accepting = False
+                if self._listener.fileno() < 0 or getattr(error, "errno", None) in _CLOSED:
+                    return
+                faults.add("probes", "admit ranks", error)
+                time.sleep(_RETRY_MILLISECONDS / 1000)
 
     def _accept_one(self) -> None:
         _is_readable(self._listener, None)
         with self._accept_lock:
             connection, _ = self._listener.accept()
-            try:
-                pid = peer_process(connection)
-            except OSError:
-                connection.close()
-                return
             self._arrivals[connection] = time.monotonic() + _UNREADABLE_AFTER
         self._connections.add(connection)
-        threads.start(self._serve, connection, pid)
+        try:
+            threads.start(self._serve, connection, peer_process(connection))
+        except (OSError, RuntimeError) as error:  # another user's, or no thread is to be had
+            log.info("turning a caller away: %s", error)
+            self._drop(connection)  # a rank calls again
 
     def _serve(self, connection: socket.socket, pid: int) -> None:
-        with connection, contextlib.suppress(OSError, ValueError):
+        try:
             connection.settimeout(_REQUEST_DEADLINE)
             request, descriptors, _, _ = socket.recv_fds(connection, 64, 2)
             for descriptor in descriptors:
@@ -77,20 +88,28 @@ class RankSocket:
             else:
                 del self._arrivals[connection]
                 connection.sendall(json.dumps(self._answer(request, pid)).encode())
+        except (OSError, ValueError) as error:
+            log.info("dropping process %d: %s", pid, error)
+        finally:
+            self._drop(connection)
+
+    def _drop(self, connection: socket.socket) -> None:
         self._arrivals.pop(connection, None)
         self._connections.discard(connection)
+        connection.close()
 
     def _keep_rank(
         self, connection: socket.socket, pid: int, descriptor: int, stderr: int | None = None
     ) -> None:
-        watcher = self._watcher
+        watcher, tracker = self._watcher, None
         try:
             tracker = self._admit(connection, pid, descriptor, stderr)
         finally:
             del self._arrivals[connection]
             os.close(descriptor)
-        if tracker is None and stderr is not None:
-            os.close(stderr)
+            if tracker is None and stderr is not None:
+                os.close(stderr)
+        log.info("process %d has handed over its board", pid)
         watcher.wake.set()
         connection.settimeout(None)
         with contextlib.suppress(OSError):
@@ -103,7 +122,7 @@ class RankSocket:
         self, connection: socket.socket, pid: int, descriptor: int, stderr: int | None
     ) -> Tracker | None:
         """The rank may be writing its facts just now, so keep trying for as long as it lives."""
-        watcher, problem, has_ended = self._watcher, None, False
+        watcher, task, has_ended = self._watcher, f"watch process {pid}", False
         deadline = time.monotonic() + _UNREADABLE_AFTER
         try:
             while True:
@@ -114,12 +133,10 @@ class RankSocket:
                     if has_ended:
                         return None
                     if time.monotonic() > deadline:
-                        problem = f"cannot watch process {pid}: {error}"
-                        watcher.reporter.faults["probes"] = problem
+                        watcher.faults.add("probes", task, str(error))
                 has_ended = _is_readable(connection, _RETRY_MILLISECONDS)
         finally:
-            if problem and watcher.reporter.faults.get("probes") == problem:
-                watcher.reporter.faults.pop("probes", None)
+            watcher.faults.clear(task)
 
     def _answer(self, request: bytes, pid: int) -> Any:
         watcher = self._watcher

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from exporter.watcher import log
+
 THREAD_NAME = "hang-exporter"
 
 
@@ -14,7 +16,10 @@ def start(target: Callable[..., object], *args: Any) -> threading.Thread:
         # The kernel's name for it tells our CPU time from the job's when we run inside a rank.
         with contextlib.suppress(OSError), open("/proc/thread-self/comm", "w") as name:
             name.write(THREAD_NAME)
-        target(*args)
+        try:
+            target(*args)
+        except Exception:  # Python would print it, and inside a rank that is the job's output
+            log.exception("a thread has ended")
 
     thread = threading.Thread(target=run, name=f"{THREAD_NAME}-watcher", daemon=True)
     thread.start()
@@ -24,9 +29,9 @@ def start(target: Callable[..., object], *args: Any) -> threading.Thread:
 class TaskQueue:
     """Does tasks in order on one thread, and refuses new ones while too many wait."""
 
-    def __init__(self, on_error: Callable[[Exception], None]) -> None:
+    def __init__(self, on_full: Callable[[], None] = lambda: None) -> None:
         self._tasks: queue.Queue[tuple[Callable[[], object], threading.Event]] = queue.Queue(64)
-        self._on_error = on_error
+        self._on_full = on_full
         self._thread: threading.Thread | None = None
 
     def send(self, task: Callable[[], object]) -> threading.Event:
@@ -36,7 +41,7 @@ class TaskQueue:
         try:
             self._tasks.put_nowait((task, done))
         except queue.Full:
-            self._on_error(TimeoutError("an earlier write has not returned"))
+            self._on_full()
             done.set()
         return done
 
@@ -47,8 +52,6 @@ class TaskQueue:
     def _run(self) -> None:
         while True:
             task, done = self._tasks.get()
-            try:
+            with contextlib.suppress(Exception):  # a task reports its own
                 task()
-            except Exception as error:
-                self._on_error(error)
             done.set()

@@ -127,6 +127,7 @@ def test_doctor_says_what_works_and_how_to_mend_the_rest(tmp_path):
     assert result.returncode == 1
     for start in (
         "FAIL settings HANG_EXPORTER_BUSY_LIMIT='soon'",
+        f"ok watcher's log is {tmp_path}/watcher-",
         "ok ptrace",
         "ok socket traffic",
         "warn port",

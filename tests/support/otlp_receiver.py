@@ -18,8 +18,8 @@ def attributes(message):
 
 
 class Receiver:
-    def __init__(self, protocol):
-        self.protocol, self.port = protocol, free_port()
+    def __init__(self, protocol, most_bytes=4 << 20):
+        self.protocol, self.port, self._most_bytes = protocol, free_port(), most_bytes
         self.pushes, self.spans = [], []
         self.env = {
             "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{self.port}",
@@ -53,7 +53,8 @@ class Receiver:
 
     def _serve_grpc(self):
         service = type("Service", (), {"Export": lambda _, request, context: self._take(request)})()
-        server = grpc.server(ThreadPoolExecutor(2))
+        limit = ("grpc.max_receive_message_length", self._most_bytes)
+        server = grpc.server(ThreadPoolExecutor(2), options=[limit])
         metrics_grpc.add_MetricsServiceServicer_to_server(service, server)
         traces_grpc.add_TraceServiceServicer_to_server(service, server)
         server.add_insecure_port(f"127.0.0.1:{self.port}")
@@ -61,7 +62,7 @@ class Receiver:
         return lambda: server.stop(0).wait()
 
     def _serve_http(self):
-        take = self._take
+        take, most_bytes = self._take, self._most_bytes
         kinds = {
             "/v1/metrics": metrics.ExportMetricsServiceRequest,
             "/v1/traces": traces.ExportTraceServiceRequest,
@@ -69,12 +70,10 @@ class Receiver:
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
-                take(
-                    kinds[self.path].FromString(
-                        self.rfile.read(int(self.headers["Content-Length"]))
-                    )
-                )
-                self.send_response(200)
+                body = self.rfile.read(int(self.headers["Content-Length"]))
+                if fits := len(body) <= most_bytes:
+                    take(kinds[self.path].FromString(body))
+                self.send_response(200 if fits else 413)
                 self.send_header("Content-Length", "0")
                 self.end_headers()
 

@@ -17,10 +17,10 @@ RANK = "import exporter; exporter.install(); exporter.step(1); print(flush=True)
 class Node:
     """Real ranks, and a watcher whose ticks the test makes."""
 
-    def __init__(self):
+    def __init__(self, **settings):
         self.key, self.processes = os.urandom(8).hex(), []
         self.listener = spawn.claim(self.key)
-        self.watcher = Watcher(self.key, load({}, {}))
+        self.watcher = Watcher(self.key, load(settings, {}))
         self.rank_socket = None
 
     def start_rank(self, number, script=RANK, **more_env):
@@ -49,6 +49,7 @@ class Node:
         for process in self.processes:
             end(process)
         (self.rank_socket or self.listener).close()
+        self.watcher.finish(0)
 
 
 def end(process):

@@ -9,6 +9,7 @@ import psutil
 
 from exporter.model.snapshots import Incident
 from exporter.settings import Settings
+from exporter.watcher.faults import Faults
 from exporter.watcher.incidents import actions
 from exporter.watcher.incidents.open_incident import OpenIncident
 from exporter.watcher.incidents.reporter import Reporter
@@ -97,7 +98,7 @@ def test_a_command_that_overruns_is_ended_and_said_so(tmp_path, monkeypatch):
     command = f"sh -c 'sleep 600 & echo $! > {tmp_path}/pid; wait'"
     settings = Settings(dir=str(tmp_path), on_hang_exec=command)
     hang = OpenIncident(
-        Incident(run="r", cause="stalled"), "m", settings, Reporter(print), lambda: None
+        Incident(run="r", cause="stalled"), "m", settings, Reporter(print, Faults()), lambda: None
     )
     actions.act(hang, [], lambda: 0)
     assert hang.incident.notes == ("the on-hang command was ended after 1 s",)

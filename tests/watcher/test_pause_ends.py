@@ -8,6 +8,7 @@ import yaml
 
 from exporter.readers.logs import LogOptions
 from exporter.settings import load
+from exporter.watcher.faults import Faults
 from exporter.watcher.incidents.reporter import Reporter
 from exporter.watcher.logged_job import LoggedJob
 from tests.support.servers import ROOT
@@ -95,7 +96,9 @@ def test_a_log_that_is_scraped_between_its_step_and_the_next_tick(tmp_path, befo
 
     (path := tmp_path / "train.log").touch()
     settings = load({}, {"HANG_EXPORTER_DIR": str(tmp_path)})
-    with closing(LoggedJob(LogOptions(str(path)), settings, Reporter(print), None)) as world:
+    with closing(
+        LoggedJob(LogOptions(str(path)), settings, Reporter(print, Faults()), None)
+    ) as world:
         progress = 0
         if before:
             write(*before)

@@ -2,38 +2,39 @@
 
 import contextlib
 import os
+import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from exporter.identity import host_name
 from exporter.model.snapshots import Incident
-from exporter.outputs import files, otlp_settings, prometheus
+from exporter.outputs import files, otlp_settings
 from exporter.outputs.metrics import Sample
 from exporter.settings import Settings
+from exporter.watcher import log, threads
 from exporter.watcher.export import metrics_server
-
-if TYPE_CHECKING:
-    from exporter.watcher.export.otlp_pusher import Pusher
+from exporter.watcher.export.otlp_pusher import Pusher
+from exporter.watcher.faults import Faults
 
 _SHORTEST_PAGE_DELAY, _LONGEST_PAGE_DELAY = 20.0, 200.0
 _EVERY_ADDRESS = ("0.0.0.0", "::")
+_RETRY_AFTER = 2.0
 
 
 class Endpoints:
-    def __init__(self, settings: Settings, key: str, collect: Callable[[], list[Sample]]) -> None:
-        self._settings, self._key, self._collect = settings, key, collect
+    """Starts and stops the metrics server and the pusher, as the settings ask."""
+
+    def __init__(
+        self, settings: Settings, key: str, collect: Callable[[], list[Sample]], faults: Faults
+    ) -> None:
+        self._settings, self._key, self._collect, self._faults = settings, key, collect, faults
         self.server: metrics_server.MetricsServer | None = None
         self.pusher: Pusher | None = None
         self.warnings: list[str] = []
         self._otlp = otlp_settings.load(os.environ, self.warnings.append)
         self._scraped_at: float | None = None
         self._scrape_interval = 0.0
-        self._fault = ""
-
-    @property
-    def fault(self) -> str:
-        return self._fault or (self.pusher.fault if self.pusher else "")
+        self._stopped = threading.Event()
 
     @property
     def ports(self) -> set[int]:
@@ -42,23 +43,10 @@ class Endpoints:
         return ports | ({self.server.port} if self.server else set())
 
     def start(self, port_wait: float = 0) -> None:
-        settings = self._settings
-        host = settings.listen_host
-        try:
-            listener = metrics_server.listen(host, settings.prometheus_port, port_wait)
-            self.server = metrics_server.MetricsServer(listener, self._render)
-        except (OSError, UnicodeError) as error:
-            self._fail(f"cannot serve /metrics on OTEL_EXPORTER_PROMETHEUS_HOST={host}: {error}")
-        if self.server and settings.file_sd_dir:
-            address = host_name() if host in _EVERY_ADDRESS else host
-            try:
-                files.save_target(settings.file_sd_dir, address, self.server.port)
-            except OSError as error:
-                self._fail(f"cannot write in HANG_EXPORTER_FILE_SD_DIR: {error}")
+        if not self._try_to_serve(port_wait):
+            threads.start(self._keep_trying)
         if self._otlp.metrics or self._otlp.traces:
-            from exporter.watcher.export.otlp_pusher import Pusher
-
-            self.pusher = Pusher(self._otlp, self._key, self._collect)
+            self.pusher = Pusher(self._otlp, self._key, self._collect, self._faults)
 
     def send_span(self, dump: Incident) -> None:
         if self.pusher:
@@ -78,6 +66,7 @@ class Endpoints:
                 files.target_file(self._settings.file_sd_dir, self.server.port).unlink()
 
     def stop_serving(self) -> None:
+        self._stopped.set()
         self.remove_target()
         if self.server:
             self.server.close()
@@ -88,13 +77,29 @@ class Endpoints:
         if self.pusher:
             self.pusher.close(seconds)
 
-    def _fail(self, reason: str) -> None:
-        self._fault = reason
-        self.warnings.append(reason)
+    def _keep_trying(self) -> None:
+        while not self._stopped.wait(_RETRY_AFTER) and not self._try_to_serve(0):
+            pass
 
-    def _render(self) -> bytes:
+    def _try_to_serve(self, port_wait: float) -> bool:
+        host, folder = self._settings.listen_host, self._settings.file_sd_dir
+        with self._faults.guard(
+            "export", f"serve /metrics on OTEL_EXPORTER_PROMETHEUS_HOST={host}"
+        ):
+            if not self.server:
+                listener = metrics_server.listen(host, self._settings.prometheus_port, port_wait)
+                self.server = metrics_server.MetricsServer(listener, self._scrape, self._faults)
+                log.info("serving /metrics on %s:%d", host, self.server.port)
+        if self.server and folder:
+            with self._faults.guard("export", "write in HANG_EXPORTER_FILE_SD_DIR"):
+                address = host_name() if host in _EVERY_ADDRESS else host
+                files.save_target(folder, address, self.server.port)
+                return True
+        return bool(self.server) and not folder
+
+    def _scrape(self) -> list[Sample]:
         now = time.monotonic()
         if self._scraped_at is not None:
             self._scrape_interval = now - self._scraped_at
         self._scraped_at = now
-        return prometheus.render(self._collect())
+        return self._collect()

@@ -1,6 +1,5 @@
 """Feeding one rank's own OpenTelemetry providers with what the watcher knows of that rank."""
 
-import contextlib
 import os
 import threading
 import time
@@ -15,7 +14,7 @@ from exporter.model.codec import decode
 from exporter.model.snapshots import Incident, Rank
 from exporter.outputs.metrics import Sample, samples
 from exporter.outputs.providers import Instruments, send_span
-from exporter.watcher import threads
+from exporter.watcher import log, log_file, threads
 from exporter.watcher.sources.board_reader import Reader
 
 _POLL = 1.0
@@ -67,8 +66,10 @@ class JobProviders:
     def _ask(self) -> None:
         if (descriptor := self._own_board()) is None:
             return
-        with contextlib.suppress(OSError, ValueError):  # a new watcher may be taking over
-            self._reader = self._reader or Reader(descriptor)
+        try:
+            if self._reader is None:
+                self._reader = Reader(descriptor)
+                log_file.start(self._reader.settings)
             self._reader.refresh()
             request = spawn.FOLLOW + str(self._last_dump).encode()
             reply = spawn.ask(socket_address(self._reader.facts.key), request, timeout=1.0)
@@ -78,3 +79,7 @@ class JobProviders:
                 self._last_dump = number
                 if self._tracer_provider is not None:
                     send_span(self._tracer_provider, decode(Incident, dump))
+        except (OSError, ValueError) as error:  # a new watcher may be taking over
+            log.debug("no answer from the watcher: %s", error)
+        except Exception:
+            log.exception("cannot feed the job's providers")

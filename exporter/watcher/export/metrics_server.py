@@ -3,16 +3,23 @@
 import asyncio
 import contextlib
 import errno
-import gzip
+import io
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler
 
-from exporter.outputs.prometheus import CONTENT_TYPE
-from exporter.watcher import threads
+from prometheus_client import make_wsgi_app
+
+from exporter.outputs.metrics import Sample
+from exporter.outputs.prometheus import Collector
+from exporter.watcher import log, log_file, threads
+from exporter.watcher.faults import Faults
 
 PORTS_TRIED = 256
 _MAX_REQUEST = 8192
+_TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nConnection: close\r\n\r\n"
 _DEADLINE = 10.0
 _MOST_CLIENTS = 128
 
@@ -36,26 +43,37 @@ def listen(host: str, port: int, port_wait: float = 0) -> socket.socket:
 
 
 class MetricsServer:
-    def __init__(self, listener: socket.socket, render: Callable[[], bytes]) -> None:
-        self.listener, self._render = listener, render
+    """asyncio holds the clients to the limits, wsgiref speaks HTTP, and prometheus-client answers.
+
+    All on one thread: inside a rank, the CPU time of threads that have ended counts as the job's.
+    """
+
+    def __init__(
+        self, listener: socket.socket, collect: Callable[[], list[Sample]], faults: Faults
+    ) -> None:
+        self.listener, self._faults = listener, faults
+        self._metrics = make_wsgi_app(Collector(collect))
+        self.base_environ = {"SERVER_NAME": "", "SERVER_PORT": ""}  # for wsgiref, as is `get_app`
         self.port: int = listener.getsockname()[1]
         self._clients: dict[asyncio.StreamWriter, None] = {}  # oldest first
         self._stop: Callable[[], object] = listener.close
+        log_file.mute_libraries()
         threads.start(asyncio.run, self._serve())
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError):
             self._stop()
 
+    def get_app(self) -> Callable[..., Iterable[bytes]]:
+        return self._route
+
     async def _serve(self) -> None:
         stopped, loop = asyncio.Event(), asyncio.get_running_loop()
         self._stop = lambda: loop.call_soon_threadsafe(stopped.set)
-        with contextlib.suppress(OSError):
-            server = await asyncio.start_server(
-                self._client, sock=self.listener, limit=_MAX_REQUEST
-            )
-            await stopped.wait()
-            server.close()
+        loop.set_exception_handler(lambda _, context: log.warning("%s", context["message"]))
+        server = await asyncio.start_server(self._client, sock=self.listener, limit=_MAX_REQUEST)
+        await stopped.wait()
+        server.close()
 
     async def _client(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._clients[writer] = None
@@ -63,8 +81,8 @@ class MetricsServer:
             self._drop(next(iter(self._clients)))
         try:
             await asyncio.wait_for(self._answer(reader, writer), _DEADLINE)
-        except Exception:  # whatever a client does, the next one must be served
-            pass
+        except Exception as error:  # whatever a client does, the next one must be served
+            log.debug("dropping a client: %s", type(error).__name__)
         finally:
             self._drop(writer)
 
@@ -73,26 +91,38 @@ class MetricsServer:
         writer.transport.abort()
 
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        headers, request = ["Connection: close"], b""
         try:
             request = await reader.readuntil(b"\r\n\r\n")
-            status, body = self._route(request)
+            writer.write(_Exchange(request, ("", 0), self).wfile.getvalue())  # type: ignore[arg-type]
         except asyncio.LimitOverrunError:
-            status, body = "431 Request Header Fields Too Large", b"At most 8 kB.\n"
-        if any(b"gzip" in line for line in request.lower().split(b"\naccept-encoding:")[1:2]):
-            body = gzip.compress(body, 1)
-            headers.append("Content-Encoding: gzip")
-        headers += [f"Content-Type: {CONTENT_TYPE}", f"Content-Length: {len(body)}"]
-        writer.write("\r\n".join([f"HTTP/1.1 {status}", *headers, "", ""]).encode())
-        if not request.startswith(b"HEAD "):
-            writer.write(body)
+            writer.write(_TOO_LARGE)
         writer.close()
         await writer.wait_closed()
 
-    def _route(self, request: bytes) -> tuple[str, bytes]:
-        method, _, rest = request.partition(b" ")
-        if method not in (b"GET", b"HEAD"):
-            return "405 Method Not Allowed", b"Only GET.\n"
-        if rest.partition(b" ")[0].partition(b"?")[0] not in (b"/metrics", b"/"):
-            return "404 Not Found", b"Only /metrics.\n"
-        return "200 OK", self._render()
+    def _route(self, environ: dict[str, Any], start: Callable[..., object]) -> Iterable[bytes]:
+        if (method := environ["REQUEST_METHOD"]) not in ("GET", "HEAD"):
+            status = "405 Method Not Allowed"
+        elif environ["PATH_INFO"] not in ("/metrics", "/"):
+            status = "404 Not Found"
+        else:
+            with self._faults.guard("export", "answer a scrape"):
+                body = self._metrics(environ | {"REQUEST_METHOD": "GET", "QUERY_STRING": ""}, start)
+                return list(body) if method == "GET" else iter([b""])
+            status = "500 Internal Server Error"
+        start(status, [("Content-Type", "text/plain")])
+        return [f"{status}\n".encode()]
+
+
+class _Exchange(WSGIRequestHandler):
+    """A request that has been read, and its reply. Both are in memory, so nothing blocks."""
+
+    wfile: io.BytesIO
+
+    def setup(self) -> None:
+        self.rfile, self.wfile = io.BytesIO(self.request), io.BytesIO()
+
+    def finish(self) -> None:
+        """The reply stays open to be read."""
+
+    def log_message(self, format: str, *args: Any) -> None:
+        log.debug(format, *args)

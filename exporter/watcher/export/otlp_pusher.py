@@ -1,128 +1,146 @@
 """Pushing over OTLP, on threads of its own and in bounded memory, whether or not anyone listens."""
 
-import logging
+import contextlib
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 from exporter.model.snapshots import Incident
 from exporter.outputs.metrics import Sample
 from exporter.outputs.otlp_settings import OtlpSettings, Target
-from exporter.watcher import threads
+from exporter.watcher import log, log_file, threads
+from exporter.watcher.faults import Faults
 
 _RETRY_AFTER = 2.0
 _KEPT = 16  # undelivered incidents, and as many other dumps
+_MOST_REFUSALS = 10  # of one span, by an endpoint that is up
+_Send = Callable[[], bool]  # whether all was delivered
+
+
+@dataclass(eq=False)
+class _Undelivered:
+    dump: Incident
+    taken_ns: int = field(default_factory=time.time_ns)
+    refusals: int = 0
 
 
 class Pusher:
-    def __init__(self, settings: OtlpSettings, key: str, collect: Callable[[], list[Sample]]):
-        self._settings, self._key, self._collect = settings, key, collect
-        self._faults: dict[str, str] = {}
+    """Sends metrics on a schedule, and each dump as a span until it has arrived."""
+
+    def __init__(
+        self, settings: OtlpSettings, key: str, collect: Callable[[], list[Sample]], faults: Faults
+    ) -> None:
+        self._settings, self._key, self._collect, self._faults = settings, key, collect, faults
         self._final_samples: deque[list[Sample]] = deque(maxlen=_KEPT)
         # Apart, so that periodic dumps cannot crowd out an incident.
-        self._incidents: deque[tuple[Incident, int]] = deque(maxlen=_KEPT)
-        self._dumps: deque[tuple[Incident, int]] = deque(maxlen=_KEPT)
-        self._push_now, self._send_now = threading.Event(), threading.Event()
+        self._incidents: deque[_Undelivered] = deque(maxlen=_KEPT)
+        self._dumps: deque[_Undelivered] = deque(maxlen=_KEPT)
+        self._wake = {"metrics": threading.Event(), "spans": threading.Event()}
         self._importing = threading.Lock()  # two threads importing one package can deadlock
         self._flushes: list[threading.Event] = []
         self._closing = False
         self._threads = [
-            threads.start(self._guarded, signal, loop, target)
-            for signal, loop, target in (
-                ("metrics", self._push_metrics, settings.metrics),
-                ("spans", self._send_spans, settings.traces),
+            threads.start(self._repeat, signal, target, interval, connect)
+            for signal, target, interval, connect in (
+                ("metrics", settings.metrics, settings.interval, self._metrics_sender),
+                ("spans", settings.traces, _RETRY_AFTER, self._span_sender),
             )
             if target
         ]
-
-    @property
-    def fault(self) -> str:
-        return "; ".join(self._faults.copy().values())
 
     def push(self, final_samples: list[Sample] | None = None) -> None:
         """Now, rather than at the next interval. `final_samples` are of ranks that are gone."""
         if final_samples:
             self._final_samples.append(final_samples)
-        self._push_now.set()
+        self._wake["metrics"].set()
 
     def send_dump(self, dump: Incident) -> None:
-        (self._incidents if dump.cause else self._dumps).append((dump, time.time_ns()))
-        self._send_now.set()
-        self._push_now.set()
+        (self._incidents if dump.cause else self._dumps).append(_Undelivered(dump))
+        for wake in self._wake.values():
+            wake.set()
 
     def flush(self, seconds: float) -> None:
         if self._settings.metrics:
             self._flushes.append(pushed := threading.Event())
-            self._push_now.set()
+            self.push()
             pushed.wait(seconds)
 
     def close(self, seconds: float) -> None:
         self._closing, deadline = True, time.monotonic() + seconds
-        self._push_now.set()
-        self._send_now.set()
+        for wake in self._wake.values():
+            wake.set()
         for thread in self._threads:
             thread.join(max(deadline - time.monotonic(), 0))
 
-    def _guarded(self, signal: str, loop: Callable[[Target], None], target: Target) -> None:
-        try:
-            loop(target)
-        except Exception as error:
-            self._faults[signal] = f"cannot export {signal} over OTLP: {error!r}"
-
-    def _export(self, signal: str, target: Target, exporter: Any, data: Any) -> bool:
-        for name in list(logging.root.manager.loggerDict):
-            if name.startswith("opentelemetry.exporter"):
-                logging.getLogger(name).addFilter(_not_ours)
-        try:
-            delivered = bool(exporter.export(data).name == "SUCCESS")
-        except OSError:
-            delivered = False
-        if delivered:
-            self._faults.pop(signal, None)
-        else:
-            self._faults[signal] = f"cannot send {signal} to {target.host}:{target.port} over OTLP"
-        return delivered
-
-    def _push_metrics(self, target: Target) -> None:
-        with self._importing:
-            from exporter.outputs import otlp
-
-            exporter, resource = otlp.metric_exporter(target), otlp.resource(self._key)
-        start_ns, closing = time.time_ns(), False
+    def _repeat(
+        self, signal: str, target: Target, interval: float, connect: Callable[[Target], _Send]
+    ) -> None:
+        send, closing, wake = None, False, self._wake[signal]
         while not closing:
-            self._push_now.clear()
-            closing, due = self._closing, time.monotonic() + self._settings.interval
+            wake.clear()
+            closing, due = self._closing, time.monotonic() + interval
+            with self._faults.guard("export", f"send {signal} to {target.host}:{target.port}"):
+                # At once: a hang may come when Python is exiting and the SDK no longer loads.
+                with self._importing:
+                    send = send or connect(target)
+                log_file.mute_libraries()
+                if not send():
+                    raise OSError("the OTLP endpoint did not take them")
+            if not self._closing:
+                wake.wait(due - time.monotonic())
+
+    def _metrics_sender(self, target: Target) -> _Send:
+        from exporter.outputs import otlp
+
+        exporter, resource = otlp.metric_exporter(target), otlp.resource(self._key)
+        start_ns = time.time_ns()
+
+        def send() -> bool:
             flushes = [self._flushes.pop() for _ in range(len(self._flushes))]
             batches = [self._final_samples.popleft() for _ in range(len(self._final_samples))]
-            for points in filter(None, [*batches, self._collect()]):
-                self._export(
-                    "metrics", target, exporter, otlp.metrics_data(points, resource, start_ns)
-                )
+            delivered = [
+                _export(exporter, otlp.metrics_data(points, resource, start_ns))
+                for points in filter(None, [*batches, self._collect()])
+            ]
             for pushed in flushes:
                 pushed.set()
-            if not self._closing:
-                self._push_now.wait(due - time.monotonic())
+            return all(delivered)
 
-    def _send_spans(self, target: Target) -> None:
-        # Now, because a hang may come when Python is exiting and the SDK no longer loads.
-        with self._importing:
-            from exporter.outputs import otlp, spans
+        return send
 
-            exporter, maker = otlp.span_exporter(target), spans.SpanMaker(otlp.resource(self._key))
-        while self._send_now.wait() and (self._incidents or self._dumps or not self._closing):
-            self._send_now.clear()
-            while waiting := self._incidents or self._dumps:
-                dump, taken_ns = waiting.popleft()
-                if not self._export("spans", target, exporter, maker.make(dump, taken_ns)):
-                    if len(waiting) < _KEPT:
-                        waiting.appendleft((dump, taken_ns))
-                    time.sleep(_RETRY_AFTER)
-            if self._closing:
-                return
+    def _span_sender(self, target: Target) -> _Send:
+        from exporter.outputs import otlp, spans
+
+        exporter, maker = otlp.span_exporter(target), spans.SpanMaker(otlp.resource(self._key))
+
+        def is_done(span: _Undelivered) -> bool:
+            try:
+                if _export(exporter, maker.make(span.dump, span.taken_ns)):
+                    return True
+            except Exception:
+                log.exception("cannot send a span of %s", span.dump.run)
+            # The SDK does not say why it failed. An endpoint that takes an empty request is up.
+            span.refusals += _export(exporter, [])
+            if refused := span.refusals >= _MOST_REFUSALS:
+                log.error("giving up a span of %s, which the endpoint refuses", span.dump.run)
+            return refused
+
+        def send() -> bool:
+            delivered = True
+            for waiting in (self._incidents, self._dumps):
+                for span in reversed(waiting.copy()):  # a refused one must not delay a new one
+                    if is_done(span):
+                        with contextlib.suppress(ValueError):  # newer ones have pushed it out
+                            waiting.remove(span)
+                    else:
+                        delivered = False
+            return delivered
+
+        return send
 
 
-def _not_ours(record: logging.LogRecord) -> bool:
-    """Inside a rank, our retries must not fill the job's log; the job's own still do."""
-    return not (record.threadName or "").startswith(threads.THREAD_NAME)
+def _export(exporter: Any, data: Any) -> bool:
+    return bool(exporter.export(data).name == "SUCCESS")

@@ -15,6 +15,7 @@ from exporter.watcher.incidents import actions, evidence, records
 from exporter.watcher.incidents.open_incident import OpenIncident
 from exporter.watcher.incidents.reporter import Reporter
 from exporter.watcher.incidents.stack_dumps import Dump
+from exporter.watcher.sources.py_spy import LOST
 from exporter.watcher.state.tracker import Tracker
 from exporter.watcher.state.world import World
 
@@ -56,9 +57,11 @@ class Detector:
         return next((each.stderr for _, each in trackers if each.stderr is not None), None)
 
     def update(self, now: float, all_ranks: Collection[int]) -> None:
-        world = self._world
-        self._tell_failures(now)
-        self._dump_on_schedule(now, all_ranks)
+        world, guard = self._world, self._reporter.faults.guard
+        with guard("probes", f"read the failed operations of {world.key.run}"):
+            self._tell_failures(now)
+        with guard("stacks", f"take a periodic dump of {world.key.run}"):
+            self._dump_on_schedule(now, all_ranks)
         if self.hang and any(each.progress != was for each, was in self._involved.items()):
             seconds = name_seconds(now - self._stall_began)
             self.hang.say(f"The hang in {world.key.run} has ended by itself after {seconds}")
@@ -190,23 +193,24 @@ class Detector:
         trackers = self._world.live
 
         def follow_up() -> None:
-            evidence.gather(hang, trackers)
+            with self._reporter.faults.guard("stacks", "gather a hang's evidence"):
+                evidence.gather(hang, trackers)
             actions.act(hang, [tracker.process for tracker in trackers], self._page_delay)
 
         self._reporter.tasks.append(threads.start(follow_up))
 
     def _note_fault(self, dump: Dump, with_py_spy: bool) -> None:
         if dump.fault:
-            self._reporter.faults["stacks"] = dump.fault
+            self._reporter.faults.add("stacks", "take stacks", dump.fault, LOST in dump.fault)
         elif with_py_spy:
-            self._reporter.faults.pop("stacks", None)
+            self._reporter.faults.clear("take stacks")
 
     def _dump_on_schedule(self, now: float, all_ranks: Collection[int]) -> None:
         settings = self._world.settings
-        if self._periodic and self._periodic.done.is_set():
-            self._note_fault(self._periodic, True)
-            dump = self.dump_record(self._periodic, now, os.urandom(16).hex())
+        if (taken := self._periodic) and taken.done.is_set():
             self._periodic = None
+            self._note_fault(taken, True)
+            dump = self.dump_record(taken, now, os.urandom(16).hex())
             self._reporter.span(dump)
             self._reporter.write(lambda: files.save_dump(settings.folder, dump))
             self._reporter.say(self.stderr(), text.periodic_lines(dump))

@@ -11,6 +11,7 @@ from typing import Any
 from exporter.model.snapshots import Incident
 from exporter.outputs import files, text
 from exporter.settings import Settings
+from exporter.watcher import log
 from exporter.watcher.incidents.reporter import Reporter
 
 
@@ -24,12 +25,8 @@ class OpenIncident:
         stderr: Callable[[], int | None],
     ) -> None:
         """`fingerprint` is equal for any watcher of this hang, so a successor opens no second."""
-        self.incident, self.settings, self._reporter, self._stderr = (
-            incident,
-            settings,
-            reporter,
-            stderr,
-        )
+        self.incident, self.settings = incident, settings
+        self._reporter, self._stderr = reporter, stderr
         name = files.file_name("incident", incident.detected_at, fingerprint)
         self.path = files.run_folder(settings.folder, incident.run) / name
         self.inherited = False
@@ -39,6 +36,7 @@ class OpenIncident:
         self._in_spare_folder = False
         reporter.write(self._find_earlier).wait(0.2)
         self.saved = self.amend()
+        log.info("opened %s: %s", self.path, incident.summary)
         if not self.inherited:
             self.say(*text.verdict_lines(incident), f"Incident file: {self.path}")
 
@@ -53,6 +51,7 @@ class OpenIncident:
 
     def close(self, how: str) -> None:
         self.over.set()
+        log.info("closed %s: %s", self.path, how)
         now = max(time.time(), self.incident.detected_at)
         self.amend(how, resolved_at=now)
 

@@ -9,19 +9,21 @@ from collections.abc import Callable, Iterable
 
 from exporter.model.snapshots import Incident
 from exporter.outputs import text
+from exporter.watcher.faults import Faults
 from exporter.watcher.threads import TaskQueue
 
 _DUMPS_KEPT = 8  # for ranks that export through their own providers
+_WRITE = "write a file"
 
 
 class Reporter:
-    def __init__(self, send_span: Callable[[Incident], None]) -> None:
-        self.faults: dict[str, str] = {}
+    def __init__(self, send_span: Callable[[Incident], None], faults: Faults) -> None:
+        self.faults = faults
         self.dumps: deque[tuple[int, Incident]] = deque(maxlen=_DUMPS_KEPT)
         self.tasks: list[threading.Thread] = []  # that must end before the watcher does
         self._send_span = send_span
-        self._printer = TaskQueue(lambda error: None)
-        self._writer = TaskQueue(lambda error: self.faults.update(files=str(error)))
+        self._printer = TaskQueue()
+        self._writer = TaskQueue(lambda: faults.add("files", _WRITE, "an earlier write is stuck"))
         self._said: set[str] = set()
 
     def say(self, stderr: int | None, lines: Iterable[str]) -> None:
@@ -45,8 +47,8 @@ class Reporter:
 
     def write(self, task: Callable[[], object]) -> threading.Event:
         def write() -> None:
-            task()
-            self.faults.pop("files", None)
+            with self.faults.guard("files", _WRITE):
+                task()
 
         return self._writer.send(write)
 
