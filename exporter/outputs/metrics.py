@@ -83,6 +83,9 @@ PENDING_POSITION = _define(
 GROUP_POSITION = _define(
     "pytorch_group_position", "gauge", "The last position that a stalled rank has finished."
 )
+ISSUED_POSITION = _define(
+    "pytorch_group_issued_position", "gauge", "The last collective that a waiting rank has issued."
+)
 TIME_LEFT = _define(
     "pytorch_rank_timeout_left_seconds", "gauge", "Time until that operation times out."
 )
@@ -155,6 +158,9 @@ def _stall(rank: Rank, heartbeat: float) -> Iterator[_Point]:
     if rank.waits:
         wait = rank.waits[0]
         yield PENDING, _wait_labels(rank), heartbeat
+        for each in rank.groups.values():
+            if each.position != each.issued:  # or else that counter says it
+                yield ISSUED_POSITION, {"group": each.name}, each.position
         if not wait.is_transfer:
             yield PENDING_POSITION, {"group": wait.group}, wait.seq
         if group := rank.groups.get(wait.group):

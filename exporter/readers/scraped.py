@@ -12,23 +12,24 @@ from typing import get_args
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from exporter.model.snapshots import POINT_TO_POINT, Group, Operation, Rank, State
+from exporter.model.snapshots import Group, Operation, Rank, State
 from exporter.outputs import metrics
 from exporter.ranges import format_ranks
 
 DEADLINE = 5.0
 MAX_BYTES = 64 << 20
-_NUMBERS = {
-    metrics.STEP.name: ("step", int),
-    metrics.STEPS.name: ("steps", int),
-    metrics.WORLD_SIZE.name: ("world_size", int),
-    metrics.STALLED.name: ("stalled", float),
-    metrics.QUIET.name: ("quiet", float),
-    metrics.IDLE_LIMIT.name: ("idle_limit", float),
-    metrics.BUSY_LIMIT.name: ("busy_limit", float),
-    metrics.COMPUTING.name: ("computing", bool),
-    metrics.CAN_STALL.name: ("can_stall", bool),
-    metrics.ENDING.name: ("ending", bool),
+# The metrics whose value is a field of the rank.
+_FIELDS = {
+    metrics.STEP.name: "step",
+    metrics.STEPS.name: "steps",
+    metrics.WORLD_SIZE.name: "world_size",
+    metrics.STALLED.name: "stalled",
+    metrics.QUIET.name: "quiet",
+    metrics.IDLE_LIMIT.name: "idle_limit",
+    metrics.BUSY_LIMIT.name: "busy_limit",
+    metrics.COMPUTING.name: "computing",
+    metrics.CAN_STALL.name: "can_stall",
+    metrics.ENDING.name: "ending",
 }
 
 
@@ -68,23 +69,39 @@ def ranks_of(samples: Iterable[Sample]) -> list[Rank]:
     ranks, firsts = [], dict[tuple[str, str], Rank]()
     for (run, world, number), own in by_rank.items():
         rank = Rank(run=run, world=world, rank=number)
-        # In a large world, the node's first rank speaks for those that export no limit.
-        rank.idle_limit = firsts.setdefault((run, world), rank).idle_limit
-        ranks.append(_rank(rank, own))
+        # In a large world, the node's first rank speaks for those that do not export these.
+        first = firsts.setdefault((run, world), rank)
+        rank.idle_limit, rank.computing = first.idle_limit, first.computing
+        _fill(rank, own)
+        ranks.append(rank)
     return ranks
 
 
 def complete_world(ranks: list[Rank]) -> None:
-    """Fill in what only all nodes together show: the world's size and the groups' members."""
+    """Fill in what only all nodes together show: sizes, members, and what each rank has queued."""
     size = max(rank.world_size for rank in ranks)
     seen = defaultdict(list)
+    calls: dict[tuple[str, int], dict[str, Operation]] = defaultdict(dict)
     for rank in ranks:
-        rank.world_size = size
         for name in rank.groups:
             seen[name].append(rank.rank)
+        for wait in rank.waits:
+            calls[wait.group, wait.seq][wait.signature] = wait
     members = {name: _members(name, size, numbers) for name, numbers in seen.items()}
+    agreed = defaultdict(list)
+    for wait, *others in (each.values() for each in calls.values()):
+        if wait.is_collective and not others:
+            agreed[wait.group].append(wait)
     for rank in ranks:
+        rank.world_size = size
         rank.groups = {n: replace(group, members=members[n]) for n, group in rank.groups.items()}
+        # Only a rank's oldest wait is exported. Its peers' waits say what its later ones are.
+        rank.waits = rank.pending = rank.waits + tuple(
+            wait
+            for oldest in rank.pending[1:]
+            for wait in agreed[oldest.group]
+            if oldest.seq <= wait.seq <= rank.groups[wait.group].position
+        )
 
 
 def _members(group: str, world_size: int, seen: list[int]) -> str:
@@ -94,39 +111,37 @@ def _members(group: str, world_size: int, seen: list[int]) -> str:
     return named[1] if named else format_ranks(seen, compact=True)
 
 
-def _rank(rank: Rank, samples: list[Sample]) -> Rank:
-    positions: dict[str, int] = defaultdict(int)
-    known_positions = {}
+def _fill(rank: Rank, samples: list[Sample]) -> None:
+    labels_of = {}
+    by_group: dict[str, dict[str, int]] = defaultdict(dict)
     for name, labels, value, *_ in samples:
-        if name in _NUMBERS:
-            field, kind = _NUMBERS[name]
-            setattr(rank, field, kind(value))
-        elif name == metrics.STATE.name:
-            rank.host, rank.attempt = labels.get("host", ""), int(labels.get("attempt", 0))
-            rank.state = next((s for s in get_args(State) if s == labels["state"]), "running")
-        elif name == metrics.PHASE.name:
-            rank.phase = labels["phase"]
-        elif name == metrics.SITE.name:
-            rank.site, rank.trace_id = labels.get("site", ""), labels.get("trace_id", "")
-        elif name == metrics.PENDING.name:
-            rank.waits = rank.pending = (_operation(labels),)
-        elif name == metrics.GROUP_POSITION.name:
-            known_positions[labels["group"]] = int(value)
-        elif name == metrics.ISSUED.name:
-            positions[labels["group"]] += int(value)
-        elif name == f"{metrics.LATENCY.name}_count" and labels["op"] in POINT_TO_POINT:
-            positions[labels["group"]] -= int(value)
-    for wait in rank.waits:
-        positions[wait.group] -= wait.is_transfer
-        rank.waits = rank.pending = (replace(wait, age=rank.quiet),)
-    rank.groups = {
-        name: Group(name, "", position) for name, position in (positions | known_positions).items()
-    }
-    return rank
+        labels_of[name] = labels
+        if field := _FIELDS.get(name):
+            setattr(rank, field, type(getattr(rank, field))(value))
+        elif "group" in labels:
+            by_group[name][labels["group"]] = int(value)
+    state, site, phase, wait = (
+        labels_of.get(metric.name, {})
+        for metric in (metrics.STATE, metrics.SITE, metrics.PHASE, metrics.PENDING)
+    )
+    rank.host, rank.attempt = state.get("host", ""), int(state.get("attempt", 0))
+    rank.state = next((each for each in get_args(State) if each == state.get("state")), "running")
+    rank.site, rank.trace_id = site.get("site", ""), site.get("trace_id", "")
+    rank.phase = phase.get("phase", "")
+    issued, completed = by_group[metrics.ISSUED.name], by_group[metrics.COMPLETED.name]
+    finished = by_group[metrics.GROUP_POSITION.name]
+    positions = issued | (by_group[metrics.ISSUED_POSITION.name] if wait else finished)
+    rank.groups = {name: Group(name, "", position) for name, position in positions.items()}
+    if wait:
+        rank.waits = rank.pending = (_operation(wait, rank.quiet),)
+    for name in positions.keys() - {wait["group"]} if "partial" in wait else ():
+        last = finished.get(name, positions[name] - issued[name] + completed[name])
+        rank.pending += (Operation(name, "", last + 1),)  # for `complete_world` to name
 
 
-def _operation(labels: dict[str, str]) -> Operation:
+def _operation(labels: dict[str, str], age: float) -> Operation:
+    # The details are only compared and shown, so they need not be taken apart.
     details = labels["signature"].partition("(")[2].removesuffix(")")
     peer = int(labels["peer"]) if "peer" in labels else None
-    # The details are only compared and shown, so they need not be taken apart.
-    return Operation(labels["group"], labels["op"], int(labels["seq"]), details, root=peer)
+    group, op, seq = labels["group"], labels["op"], int(labels["seq"])
+    return Operation(group, op, seq, details, root=peer, age=age, on_device="device" in labels)

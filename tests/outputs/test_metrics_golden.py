@@ -45,7 +45,7 @@ IDLE = Rank(
 WAITING = replace(
     IDLE, rank=0, state="waiting", phase="", site="/job/train.py:61", function="step", faults={},
     waits=(REDUCE,), pending=(REDUCE,), computing=True, wait_counters={},
-    groups={"default_pg": replace(WORLD, position=412, issued=412)},
+    groups={"default_pg": replace(WORLD, position=412, issued=414, completed=413)},
 )  # fmt: skip
 
 
