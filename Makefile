@@ -31,9 +31,10 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-generate: .venv/.dev
+generate: .venv/.dev servers
 	$(BIN)/python -m dashboards.generate
 	$(BIN)/python -m deploy.generate
+	UPDATE_GOLDEN=1 $(BIN)/pytest -q tests/outputs/test_metrics_golden.py
 
 bench: bench-overhead bench-faults bench-rules
 

@@ -1,12 +1,14 @@
 """The whole of /metrics, so that every change to it shows in review.
 
-After a deliberate change: UPDATE_GOLDEN=1 pytest tests/outputs/test_metrics_golden.py
+After a deliberate change, `make generate` runs these with UPDATE_GOLDEN=1. That writes the golden
+files, and gives a new metric its row in docs/metrics.md.
 """
 
 import os
 import re
 import subprocess
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -26,6 +28,7 @@ def observed(seconds, times):
     return Histogram(counts, tuple(count * seconds for count in counts))
 
 
+USUAL_LABELS = {"run", "world", "attempt", "rank"}
 REDUCE = Operation("default_pg", "all_reduce", 412, "float32", 1056, age=31.0)
 WORLD = Group(
     "default_pg", "0-1", 411, 411, 411, 600.0,
@@ -62,11 +65,29 @@ def test_the_output_is_the_golden_file_and_promtool_finds_it_clean(name, merge_a
     assert (lint.returncode, lint.stdout + lint.stderr) == (0, "")
 
 
+def documented(reference):
+    return set(re.findall(r"^\| `((?:pytorch|hang_exporter)_\w+)`", reference, re.M))
+
+
+def with_missing_rows(reference, points):
+    """Each goes below the row of the metric that is defined before it."""
+    for before, metric in pairwise(TABLE):
+        if metric.name not in documented(reference):
+            names = {name for each in points if each.metric is metric for name in each.labels}
+            labels = ", ".join(f"`{name}`" for name in sorted(names - USUAL_LABELS))
+            end = re.search(rf"^\| `{before.name}`.*\n", reference, re.M).end()
+            row = f"| `{metric.name}` | {labels} | {metric.help} |\n".replace("|  |", "| |")
+            reference = reference[:end] + row + reference[end:]
+    return reference
+
+
 def test_every_metric_is_in_the_golden_file_and_the_reference():
-    names = {metric.name for metric in TABLE}
-    assert {sample.metric.name for sample in samples([WAITING, IDLE], 1.0)} == names
-    reference = (ROOT / "docs" / "metrics.md").read_text()
-    assert set(re.findall(r"^\| `((?:pytorch|hang_exporter)_\w+)`", reference, re.M)) == names
+    names, points = {metric.name for metric in TABLE}, list(samples([WAITING, IDLE], 1.0))
+    assert {sample.metric.name for sample in points} == names
+    reference = ROOT / "docs" / "metrics.md"
+    if os.environ.get("UPDATE_GOLDEN"):
+        reference.write_text(with_missing_rows(reference.read_text(), points))
+    assert documented(reference.read_text()) == names, "run `make generate`"
 
 
 def test_a_large_worlds_waiters_take_their_idle_limit_from_the_nodes_first_rank():
