@@ -17,6 +17,7 @@ from check_jsonschema.builtin_schemas import get_builtin_schema
 from deploy import generate
 from exporter import identity, settings
 from tests.support.job import Job
+from tests.support.privileges import needs_root
 from tests.support.servers import Prometheus, program
 from tests.support.waiting import free_port
 
@@ -137,6 +138,7 @@ def test_the_podmonitor_finds_each_watcher_of_an_example_job(path):
         assert len({port[key] for port in ports}) == len(ports)
 
 
+@needs_root
 @pytest.mark.slow
 def test_the_example_with_a_container_a_rank_pages_with_what_a_requeue_needs(tmp_path):
     example = load("kubernetes/examples/container-per-rank.yaml")

@@ -4,6 +4,9 @@ import pytest
 
 from tests.support.monitoring import Monitoring
 from tests.support.network import TwoNodes
+from tests.support.privileges import needs_root
+
+pytestmark = needs_root
 
 HANGS = """
     import os
