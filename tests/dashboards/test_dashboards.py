@@ -252,14 +252,14 @@ def test_a_real_hung_job_fills_every_panel_and_the_links_lead_to_its_stack(tmp_p
         (page,) = source.alerts("TrainingHung")
         assert page["labels"]["slurm_job_id"] == "77"
 
-        fleet = View(source, "fleet")
+        fleet = View(source, "fleet", at=source.next_whole_moment())
         (row,) = fleet.table("Hung now")
         assert (row["run"], row["cause"], row["Ranks"]) == ("slurm-77", "absent", 2)
         assert fleet.number("Rank-hours lost") > 0
         board = fleet.click("Hung now", "run", row)
         (row,) = board.table("Culprits")
         assert (row["rank"], row["site"]) == ("1", job.line_of("stuck"))
-        for view in (fleet, board, View(source, "rank", rank="0")):
+        for view in (fleet, board, View(source, "rank", at=fleet.at, rank="0")):
             assert view.without_data() == []
 
         rank = board.click("Culprits", "rank", row)

@@ -17,6 +17,7 @@ from exporter import board
 from exporter.cli import watchers
 from exporter.watcher.sources import procfs
 from tests.support.job import BLOCKED_RANK, PATIENT, QUICK, ROOT, Job, hang_exporter
+from tests.support.privileges import needs_root
 from tests.support.waiting import free_port, wait_for
 
 # These need no torch: `exporter.step` alone makes a process a rank.
@@ -29,7 +30,6 @@ WITHOUT_TORCH = """
     print("the job's own last line")
     sys.exit(7)
 """
-needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root to mount or change user")
 
 
 def small_job(folder, env=None, **options):
@@ -135,7 +135,8 @@ def test_a_full_or_read_only_folder_and_shared_memory_lose_nothing(tmp_path, opt
 def test_a_deleted_folder_is_made_again(tmp_path):
     with small_job(tmp_path, QUICK) as job:
         job.incident()
-        subprocess.run(["rm", "-r", tmp_path / "evidence"], check=True)
+        # In one step: the watcher is still adding evidence, and would race with `rm -r`.
+        (tmp_path / "evidence").rename(tmp_path / "deleted")
         ends_as_it_would(job)
         assert job.incidents()[0]["resolved_at"]
 

@@ -154,11 +154,13 @@ class Prometheus(Server):
         """The time of a scrape at which both the scraped and the recorded series are there.
 
         On a busy machine a scrape can time out. That hides all of its series, and what the rules
-        record from them stays hidden until they have run after a good one.
+        record from them stays hidden until they have run after a good one. A rate covers only
+        the time from its first sample, so there must be one near the start of its 8 s too.
         """
         latest = f"min(timestamp(up)) > {time.time()}"
         recorded = "count(hang:state:ranks) and count(hang:job:step)"  # one from each rule group
-        whole = f"min(min_over_time(up[3s])) == 1 and {recorded}"
+        early = "min(max_over_time(up[2s] offset 6s)) == 1"
+        whole = f"min(min_over_time(up[3s])) == 1 and {early} and {recorded}"
 
         def found():
             return next((at for _, at in self.query(latest) if self.query(whole, at)), None)

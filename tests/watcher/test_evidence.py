@@ -39,8 +39,6 @@ def test_a_hang_leaves_one_verdict_private_files_native_frames_and_a_flight_reco
         assert "Ranks 0-1 issued all_reduce(float32[4]) #21 of default_pg from:" in job.output()
         assert "hunter2" not in json.dumps(job.incidents())
         evidence = tmp_path / "evidence"
-        for path in (evidence, *evidence.rglob("*")):
-            assert stat.S_IMODE(path.stat().st_mode) == (0o700 if path.is_dir() else 0o600)
         (records,) = evidence.rglob("*.flight")
         assert len(pickle.loads((records / "rank_0").read_bytes())["entries"]) == 21
         torchfrtrace = [Path(sys.executable).with_name("torchfrtrace"), records, "-p", "rank_"]
@@ -50,6 +48,9 @@ def test_a_hang_leaves_one_verdict_private_files_native_frames_and_a_flight_reco
         job.release()
         job.printed("has ended by itself")
         job.until(lambda: job.incident()["resolved_at"], "the resolution")
+    # Only now, when no temporary file can come and go.
+    for path in (evidence, *evidence.rglob("*")):
+        assert stat.S_IMODE(path.stat().st_mode) == (0o700 if path.is_dir() else 0o600)
 
 
 @pytest.mark.parametrize("holding_gil", [False, True])
