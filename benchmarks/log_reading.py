@@ -7,7 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from exporter.readers.logs import LogOptions, LogSteps
+from exporter.readers.logs.follow import LogSteps
+from exporter.readers.logs.options import LogOptions
 
 LINE = (
     " [2025-03-01 10:00:00] iteration {:8d}/99999999 | consumed samples: 64 | lm loss: 2.1E+00 |\n"

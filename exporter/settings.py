@@ -6,40 +6,13 @@ import re
 import shlex
 import shutil
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_args
 
 LOG_IDLE_LIMIT = 600.0  # a log cannot show that a rank is busy
 
 
 class SettingError(ValueError):
     """A setting has a value that cannot be used. The message names the setting."""
-
-
-class Settings(NamedTuple):
-    idle_limit: float = 30.0
-    startup_limit: float = 300.0
-    busy_limit: float | None = None  # None: 80% of the group's timeout, 30 minutes at most
-    dir: str | None = None
-    run: str | None = None
-    dump_interval: float | None = None
-    in_process: bool = False
-    on_hang: str = "report"
-    on_hang_exec: str | None = None
-    terminate_after: float | None = None  # None: 20 s if anyone reads our metrics, else at once
-    prometheus_host: str | None = None  # None: localhost, or every address with file_sd_dir
-    prometheus_port: int = 9464
-    file_sd_dir: str | None = None
-    merge_above: int = 256
-    log_level: str = "warning"
-
-    @property
-    def listen_host(self) -> str:
-        return self.prometheus_host or ("0.0.0.0" if self.file_sd_dir else "localhost")
-
-    @property
-    def folder(self) -> str:
-        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-        return self.dir or os.path.join(state, "hang-exporter")
 
 
 _UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
@@ -123,23 +96,36 @@ def _whole(maximum: int) -> Callable[[object], int]:
     return parse
 
 
-_PARSERS: dict[str, Callable[[object], Any]] = {
-    "idle_limit": duration,
-    "startup_limit": duration,
-    "busy_limit": duration,
-    "dir": _folder,
-    "run": _name,
-    "dump_interval": _interval,
-    "in_process": _flag,
-    "on_hang": _one_of("report", "terminate"),
-    "on_hang_exec": _command,
-    "terminate_after": duration,
-    "prometheus_host": _name,
-    "prometheus_port": _whole(65535),
-    "file_sd_dir": _folder,
-    "merge_above": _whole(1 << 20),
-    "log_level": _one_of("debug", "info", "warning", "error"),
-}
+class Settings(NamedTuple):
+    """Each setting, with the function that parses and checks it, and its default."""
+
+    idle_limit: Annotated[float, duration] = 30.0
+    startup_limit: Annotated[float, duration] = 300.0
+    busy_limit: Annotated[float | None, duration] = None  # None: from the group's timeout
+    dir: Annotated[str | None, _folder] = None
+    run: Annotated[str | None, _name] = None
+    dump_interval: Annotated[float | None, _interval] = None
+    in_process: Annotated[bool, _flag] = False
+    on_hang: Annotated[str, _one_of("report", "terminate")] = "report"
+    on_hang_exec: Annotated[str | None, _command] = None
+    terminate_after: Annotated[float | None, duration] = None  # None: long enough to page
+    prometheus_host: Annotated[str | None, _name] = None  # None: see `listen_host`
+    prometheus_port: Annotated[int, _whole(65535)] = 9464
+    file_sd_dir: Annotated[str | None, _folder] = None
+    merge_above: Annotated[int, _whole(1 << 20)] = 256
+    log_level: Annotated[str, _one_of("debug", "info", "warning", "error")] = "warning"
+
+    @property
+    def listen_host(self) -> str:
+        return self.prometheus_host or ("0.0.0.0" if self.file_sd_dir else "localhost")
+
+    @property
+    def folder(self) -> str:
+        state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        return self.dir or os.path.join(state, "hang-exporter")
+
+
+_PARSERS = {name: get_args(hint)[-1] for name, hint in Settings.__annotations__.items()}
 
 
 def variables(name: str) -> tuple[str, ...]:
@@ -165,6 +151,7 @@ def load(
     given: Mapping[str, object],
     environ: Mapping[str, str] = os.environ,
     warn: Callable[[str], None] | None = None,
+    **defaults: Any,
 ) -> Settings:
     """`given` wins over the environment. With `warn`, a bad variable is only a warning."""
     values = {name: parse(name, value) for name, value in given.items() if value is not None}
@@ -178,4 +165,4 @@ def load(
             if warn is None:
                 raise
             warn(f"{error}; using the default")
-    return Settings(**values)
+    return Settings(**defaults | values)

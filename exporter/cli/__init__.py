@@ -24,6 +24,12 @@ class CommandError(Exception):
     """A failure that the user can mend. It is printed as one line, with no traceback."""
 
 
+def warn(message: object) -> None:
+    from exporter.outputs.text import printable  # only now: `run` sits in front of every job
+
+    print(f"hang-exporter: {printable(str(message))}", file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(
@@ -40,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(options.main(options))
     except (CommandError, SettingError) as error:
-        print(f"hang-exporter: {error}", file=sys.stderr)
+        warn(error)
         return 2
     except KeyboardInterrupt:
         return 130

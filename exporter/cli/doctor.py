@@ -30,6 +30,8 @@ _FEATURES = (
 
 
 class Result(NamedTuple):
+    """One line of the output."""
+
     level: Literal["ok", "warn", "FAIL"]
     topic: str
     text: str

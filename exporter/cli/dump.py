@@ -3,13 +3,12 @@
 import argparse
 import json
 import os
-import sys
 import time
 
 import regex
 
 from exporter import settings, spawn
-from exporter.cli import CommandError, watchers
+from exporter.cli import CommandError, warn, watchers
 from exporter.model.codec import decode, encode
 from exporter.model.snapshots import Incident
 from exporter.outputs import files, otlp_settings, text
@@ -48,18 +47,19 @@ def main(options: argparse.Namespace) -> int:
     except regex.error as error:
         raise CommandError(f"--match is not a regular expression: {error}") from None
     # A watcher sends its own dumps as spans; these are ours to send.
-    otlp = otlp_settings.load(os.environ, _warn)._replace(metrics=None)
-    pusher = Pusher(otlp, "dump", list, Faults()) if pattern and otlp.traces else None
+    otlp = otlp_settings.load(os.environ, warn)._replace(metrics=None)
+    pusher = Pusher(otlp, "dump", list, Faults())
+    if pattern:
+        pusher.start()
     try:
         while True:
             began = time.monotonic()
             dumps = _of_unwatched(pattern, options.native) if pattern else _of_jobs(options)
             for dump in dumps:
                 _show(dump, folder, options.json)
-                if pusher:
-                    pusher.send_dump(dump)
+                pusher.send_dump(dump)
             if not dumps:
-                _warn(
+                warn(
                     "no Python process of this user matches"
                     if pattern
                     else "no such watched job runs on this node; --match dumps other processes"
@@ -68,8 +68,7 @@ def main(options: argparse.Namespace) -> int:
                 return 0 if any(rank.stack for dump in dumps for rank in dump.ranks) else 1
             time.sleep(max(began + every - time.monotonic(), 0))
     finally:
-        if pusher:
-            pusher.close(_LAST_DELIVERY)
+        pusher.close(_LAST_DELIVERY)
 
 
 def _of_unwatched(pattern: "regex.Pattern[str]", native: bool) -> list[Incident]:
@@ -84,14 +83,14 @@ def _of_jobs(options: argparse.Namespace) -> list[Incident]:
     dumps = []
     for address, status in watchers.ask_all(spawn.STATUS, timeout=5):
         if status is None:
-            _warn("a watcher did not answer")
+            warn("a watcher did not answer")
         elif any(options.run in (None, world["run"]) for world in status["worlds"]):
             try:
                 dumps += [
                     decode(Incident, d) for d in spawn.ask(address, spawn.DUMP, _REPLY_DEADLINE)
                 ]
             except (OSError, ValueError):
-                _warn("a watcher's dump did not return")
+                warn("a watcher's dump did not return")
     dumps = [dump for dump in dumps if options.run in (None, dump.run)]
     for dump in dumps if options.native else ():
         unwatched.add_native_frames(dump)
@@ -101,10 +100,6 @@ def _of_jobs(options: argparse.Namespace) -> list[Incident]:
 def _show(dump: Incident, folder: str, as_json: bool) -> None:
     print(json.dumps(encode(dump)) if as_json else text.full_report(dump), flush=True)
     try:
-        _warn(f"saved as {files.save_dump(folder, dump)}")
+        warn(f"saved as {files.save_dump(folder, dump)}")
     except OSError as error:
-        _warn(f"cannot save the dump in {folder}: {error.strerror}")
-
-
-def _warn(message: str) -> None:
-    print(f"hang-exporter: {text.printable(message)}", file=sys.stderr)
+        warn(f"cannot save the dump in {folder}: {error.strerror}")

@@ -41,12 +41,8 @@ def given_settings(options: argparse.Namespace) -> dict[str, object]:
 
 def settings_from(options: argparse.Namespace, **defaults: float) -> Settings:
     """Unlike in a running trainer, a bad variable is an error here."""
-    given = given_settings(options)
-    for name, value in defaults.items():
-        if not any(os.environ.get(variable, "").strip() for variable in settings.variables(name)):
-            given.setdefault(name, value)
     otlp_settings.load(os.environ, _refuse)
-    return settings.load(given)
+    return settings.load(given_settings(options), os.environ, None, **defaults)
 
 
 def _flag(name: str) -> str:

@@ -2,12 +2,9 @@
 
 import argparse
 import os
-from typing import TYPE_CHECKING
 
 from exporter.cli import CommandError
-
-if TYPE_CHECKING:
-    from exporter.readers.logs import LogOptions
+from exporter.readers.logs.options import LogError, LogOptions
 
 
 def add_log_flags(parser: argparse.ArgumentParser, with_file: bool = False) -> None:
@@ -29,9 +26,8 @@ def add_log_flags(parser: argparse.ArgumentParser, with_file: bool = False) -> N
     add("step-rank", "RANK", "in a log that several ranks write, read this one; -1 is the last")
 
 
-def log_options(options: argparse.Namespace, path: str) -> "LogOptions":
+def log_options(options: argparse.Namespace, path: str) -> LogOptions:
     # Imported here because `run` stands in front of every job, and most read no log.
-    from exporter.readers.logs.options import LogError, LogOptions
     from exporter.readers.logs.pattern import compile_pattern
     from exporter.readers.logs.source import size_and_checksum
 

@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from exporter.cli import CommandError
+from exporter.cli import CommandError, warn
 from exporter.cli.flags import add_setting_flags, settings_from
 from exporter.cli.log_flags import add_log_flags, log_options
 from exporter.readers.logs.once import write_steps
@@ -40,13 +40,9 @@ def main(options: argparse.Namespace) -> int:
 
 def _print_steps(log: LogOptions, from_stdin: bool) -> None:
     name = "standard input" if from_stdin else log.path
-
-    def warn(message: str) -> None:
-        print(f"hang-exporter: {name}: {message}", file=sys.stderr)
-
     try:
         with sys.stdin.buffer if from_stdin else open(log.path, "rb") as file:
-            write_steps(file, log, sys.stdout, warn)
+            write_steps(file, log, sys.stdout, lambda message: warn(f"{name}: {message}"))
     except BrokenPipeError:
         raise
     except OSError as error:

@@ -7,7 +7,7 @@ import sys
 
 import exporter
 from exporter import identity, settings, spawn
-from exporter.cli import CommandError
+from exporter.cli import CommandError, warn
 from exporter.cli.flags import add_setting_flags, given_settings, settings_from
 from exporter.cli.log_flags import add_log_flags, log_options
 
@@ -44,8 +44,7 @@ def main(options: argparse.Namespace) -> int:
     try:
         os.execvp(command[0], command)  # so that signals and the exit code are the job's own
     except (OSError, ValueError) as error:
-        reason = getattr(error, "strerror", error)
-        print(f"hang-exporter: cannot run {command[0]!r}: {reason}", file=sys.stderr)
+        warn(f"cannot run {command[0]!r}: {getattr(error, 'strerror', error)}")
         return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 from exporter import spawn
-from exporter.cli import watchers
+from exporter.cli import warn, watchers
 from exporter.diagnosis.diagnose import diagnose
 from exporter.diagnosis.summary import name_seconds, summarise
 from exporter.model.codec import decode, encode
@@ -43,7 +43,7 @@ def main(options: argparse.Namespace) -> int:
             clear = _CLEAR_SCREEN * (options.watch and sys.stdout.isatty())
             print(clear + "\n".join(map(_describe, jobs)), end="", flush=True)
             for problem in problems:
-                print(f"hang-exporter: {printable(problem)}", file=sys.stderr)
+                warn(problem)
         if not options.watch:
             return 0 if jobs else 1
         time.sleep(_REFRESH)

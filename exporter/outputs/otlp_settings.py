@@ -1,5 +1,7 @@
 """The OTEL_* variables that say whether, where and how often to push. The SDK reads the rest."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -10,12 +12,16 @@ _GRPC_PORT = 4317
 
 
 class Target(NamedTuple):
+    """An OTLP endpoint."""
+
     host: str
     port: int
     grpc: bool
 
 
 class OtlpSettings(NamedTuple):
+    """A signal whose target is None is not pushed."""
+
     metrics: Target | None = None
     traces: Target | None = None
     interval: float = DEFAULT_INTERVAL
@@ -24,20 +30,14 @@ class OtlpSettings(NamedTuple):
 def load(environ: Mapping[str, str], warn: Callable[[str], None]) -> OtlpSettings:
     if environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
         return OtlpSettings()
-    problems: dict[str, None] = {}
-    metrics, traces = (_target(environ, signal, problems) for signal in ("METRICS", "TRACES"))
-    interval = DEFAULT_INTERVAL
+    once = functools.cache(warn)  # both signals may read the same bad variable
+    metrics, traces = (_target(environ, signal, once) for signal in ("METRICS", "TRACES"))
     if text := environ.get("OTEL_METRIC_EXPORT_INTERVAL", "").strip():
-        try:
-            if not 0.1 <= (interval := float(text) / 1000) <= 86400:
-                raise ValueError
-        except ValueError:
-            interval = DEFAULT_INTERVAL
-            expected = "expected milliseconds, 100 or more"
-            problems[f"OTEL_METRIC_EXPORT_INTERVAL={text[:40]!r}: {expected}"] = None
-    for problem in problems:
-        warn(problem)
-    return OtlpSettings(metrics, traces, interval)
+        with contextlib.suppress(ValueError):
+            if 0.1 <= (interval := float(text) / 1000) <= 86400:
+                return OtlpSettings(metrics, traces, interval)
+        warn(f"OTEL_METRIC_EXPORT_INTERVAL={text[:40]!r}: expected milliseconds, 100 or more")
+    return OtlpSettings(metrics, traces)
 
 
 def _variable(environ: Mapping[str, str], signal: str, suffix: str) -> tuple[str, str]:
@@ -47,7 +47,7 @@ def _variable(environ: Mapping[str, str], signal: str, suffix: str) -> tuple[str
     return "", ""
 
 
-def _target(environ: Mapping[str, str], signal: str, problems: dict[str, None]) -> Target | None:
+def _target(environ: Mapping[str, str], signal: str, warn: Callable[[str], None]) -> Target | None:
     name, endpoint = _variable(environ, signal, "ENDPOINT")
     if not endpoint or environ.get(f"OTEL_{signal}_EXPORTER", "").strip().lower() == "none":
         return None
@@ -58,11 +58,11 @@ def _target(environ: Mapping[str, str], signal: str, problems: dict[str, None]) 
         if not url.hostname or url.scheme not in ("", "http", "https"):
             raise ValueError
     except ValueError:
-        problems[f"{name}: expected a URL such as http://collector:4318"] = None
+        warn(f"{name}: expected a URL such as http://collector:4318")
         return None
     protocol_name, protocol = _variable(environ, signal, "PROTOCOL")
     if protocol not in ("", "grpc", "http/protobuf"):
-        problems[f"{protocol_name}={protocol[:40]!r}: expected grpc or http/protobuf"] = None
+        warn(f"{protocol_name}={protocol[:40]!r}: expected grpc or http/protobuf")
         protocol = ""
     grpc = protocol == "grpc" if protocol else port == _GRPC_PORT or not has_scheme
     return Target(url.hostname, port, grpc)

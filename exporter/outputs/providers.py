@@ -24,6 +24,8 @@ _DEFAULT_EVENT_LIMIT = 128
 
 
 class Instruments:
+    """One instrument for each metric of the table, on the job's own meter provider."""
+
     def __init__(self, provider: Any, collect: Callable[[], list[Sample]]) -> None:
         self._collect = collect
         self._lock = threading.Lock()

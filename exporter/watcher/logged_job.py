@@ -7,8 +7,9 @@ from collections.abc import Callable
 from exporter import identity
 from exporter.diagnosis.diagnose import Finding
 from exporter.diagnosis.summary import name_seconds
-from exporter.model.snapshots import Incident, Rank
-from exporter.readers.logs import LogOptions, LogSteps
+from exporter.model.snapshots import Rank
+from exporter.readers.logs.follow import LogSteps
+from exporter.readers.logs.options import LogOptions
 from exporter.settings import Settings
 from exporter.watcher import threads
 from exporter.watcher.incidents import actions, records
@@ -22,16 +23,19 @@ _POLL = 0.5
 
 
 class LoggedJob:
+    """Turns a log's steps into a rank's snapshot, and opens an incident when they stop."""
+
     def __init__(
         self,
         options: LogOptions,
         settings: Settings,
         reporter: Reporter,
         job: procfs.Process | None,
+        stderr: int | None = None,
     ) -> None:
         """`job` is the command of `hang-exporter run`, if the log is that command's."""
         self._options, self._settings, self._reporter, self.job = options, settings, reporter, job
-        self.stderr: int | None = None
+        self.stderr = stderr
         self._log = LogSteps(options)
         self.run = settings.run or f"{identity.host_name()}:{options.path}"
         if job and not settings.run and identity.scheduler(os.environ):
@@ -94,16 +98,13 @@ class LoggedJob:
             faults={"probes": log.fault} if log.fault else {},
         )
 
-    def summary(self, rank: Rank) -> str:
+    def _open(self, rank: Rank, page_delay: Callable[[], float]) -> None:
+        incident = records.record([rank], Finding("stalled", (0,), 0.0, True), "")
         total = f" of {self._reading.total}" if self._reading.total else ""
-        return (
+        incident.summary = (
             f"The log {self._options.path} has stood at step {rank.step}{total} for"
             f" {name_seconds(rank.stalled)}; its last step line is: {self._reading.last_line}"
         )
-
-    def _open(self, rank: Rank, page_delay: Callable[[], float]) -> None:
-        incident: Incident = records.record([rank], Finding("stalled", (0,), 0.0, True), "")
-        incident.summary = self.summary(rank)
         fingerprint = os.urandom(4).hex()
         self.hang = OpenIncident(
             incident, fingerprint, self._settings, self._reporter, lambda: self.stderr

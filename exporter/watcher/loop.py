@@ -5,6 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from exporter import board
 from exporter.model.snapshots import Incident, Rank
@@ -51,6 +52,8 @@ class Clock:
 
 
 class Watcher:
+    """Reads one job's ranks on this node twice a second, and passes their snapshots on."""
+
     def __init__(self, key: str, settings: Settings) -> None:
         self.key, self._settings = key, settings
         self.lock = threading.RLock()
@@ -59,7 +62,7 @@ class Watcher:
         self.membership = Membership()
         self.faults = Faults()
         self.endpoints = Endpoints(settings, key, self.samples, self.faults)
-        self.reporter = Reporter(self.endpoints.send_span, self.faults)
+        self.reporter = Reporter(self.endpoints.pusher.send_dump, self.faults)
         self.logged_job: LoggedJob | None = None
         self.stopping = False
         self.has_arrivals: Callable[[], bool] = lambda: False  # ranks, maybe, not yet admitted
@@ -135,18 +138,15 @@ class Watcher:
 
     def status(self) -> list[Incident]:
         """A record for each world, with a cause only if it is hung."""
-        found = []
         with self.lock:
-            for world, detector in self._detectors.items():
-                if ranks := self.ranks(world):
-                    found.append(records.record(ranks, None, ""))
-                    if hang := detector.hang:
-                        _take_verdict(found[-1], hang.incident)
-            if self.logged_job:
-                found.append(records.record([self.logged_job.snapshot(self.clock.now)], None, ""))
-                if hang := self.logged_job.hang:
-                    _take_verdict(found[-1], hang.incident)
-        return found
+            jobs = [(self.ranks(world), each.hang) for world, each in self._detectors.items()]
+            if logged := self.logged_job:
+                jobs.append(([logged.snapshot(self.clock.now)], logged.hang))
+        return [
+            replace(hang.incident, ranks=tuple(ranks)) if hang else records.record(ranks, None, "")
+            for ranks, hang in jobs
+            if ranks
+        ]
 
     def dump(self) -> list[Incident]:
         with self.lock:
@@ -168,11 +168,11 @@ class Watcher:
         """Deliver what is left, within about that time."""
         self.stopping = True
         if self.logged_job:
-            if self.endpoints.pusher:
-                self.endpoints.pusher.push(self.samples())
+            self.endpoints.pusher.push(self.samples())
             self.logged_job.close()
         self.reporter.drain(seconds)
-        self.endpoints.close(seconds)
+        self.endpoints.stop_serving()
+        self.endpoints.pusher.close(seconds)
 
     def _update(self, world: World, now: float, tcp_bytes: Callable[[], dict[int, int]]) -> None:
         if world.trackers:
@@ -183,7 +183,7 @@ class Watcher:
                 tracker.close_stderr()
         # Ranks that ended before we were up may have been admitted ahead of their peers.
         if not world.live and not self.has_arrivals():
-            if self.endpoints.pusher and world.trackers:
+            if world.trackers:
                 self.endpoints.pusher.push(self.samples(world))
             self._retire(world)
 
@@ -201,7 +201,7 @@ class Watcher:
             ))
             if holds
         }  # fmt: skip
-        if passed != self._limits_passed and self.endpoints.pusher:
+        if passed != self._limits_passed:
             self.endpoints.pusher.push()
         self._limits_passed = passed
 
@@ -216,18 +216,12 @@ class Watcher:
         return next((stream for stream in streams if stream is not None), None)
 
     def _is_over(self) -> bool:
-        if self.logged_job and (
-            self.logged_job.job is None or procfs.is_alive(self.logged_job.job)
-        ):
+        logged, launcher = self.logged_job, self.membership.launcher
+        if self.membership.trackers or self.has_arrivals() or (logged and logged.job is None):
             return False
-        launcher = self.membership.launcher
-        if (
-            self.membership.trackers
-            or self.has_arrivals()
-            or (launcher and procfs.is_alive(launcher))
-        ):
+        if any(map(procfs.is_alive, filter(None, (launcher, logged.job if logged else None)))):
             return False
-        return self._has_had_ranks or bool(self.logged_job) or self.clock.now > _WAIT_FOR_FIRST_RANK
+        return self._has_had_ranks or bool(logged) or self.clock.now > _WAIT_FOR_FIRST_RANK
 
     def _poll_torch_counters(self) -> None:
         while not self.stopping:
@@ -241,9 +235,3 @@ class Watcher:
                         tracker.torch_counters.poll(tracker.pid, facts.control)
                     except Exception as error:  # mostly a rank that is slow to answer
                         log.debug("no wait counters from process %d: %r", tracker.pid, error)
-
-
-def _take_verdict(record: Incident, incident: Incident) -> None:
-    record.cause, record.culprits = incident.cause, incident.culprits
-    record.summary, record.trace_id = incident.summary, incident.trace_id
-    record.started_at, record.detected_at = incident.started_at, incident.detected_at

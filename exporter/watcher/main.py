@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from exporter import spawn
-from exporter.readers.logs import LogOptions
+from exporter.readers.logs.options import LogOptions
 from exporter.settings import SettingError, Settings
 from exporter.watcher import log, log_file, threads
 from exporter.watcher.incidents import actions
@@ -50,8 +50,7 @@ def _watch_as_process(
             return
         settings = settings._replace(idle_limit=followed["idle_limit"])
         options = LogOptions(*followed["options"])
-        watcher.logged_job = LoggedJob(options, settings, watcher.reporter, job)
-        watcher.logged_job.stderr = stderr
+        watcher.logged_job = LoggedJob(options, settings, watcher.reporter, job, stderr)
     _stop_on(watcher, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
     _serve(RankSocket(listener, watcher), watcher, orders)
     if watcher.logged_job:
@@ -78,8 +77,7 @@ def host_on_thread(listener: socket.socket, orders: dict[str, Any]) -> None:
             watcher.reporter.drain(0.05)
             log_file.drain(0.05)
             watcher.endpoints.remove_target()
-            if watcher.endpoints.pusher:
-                watcher.endpoints.pusher.flush(_LAST_DELIVERY_IN_A_RANK)
+            watcher.endpoints.pusher.flush(_LAST_DELIVERY_IN_A_RANK)
 
     def after_fork() -> None:
         rank_socket.forget()
@@ -100,8 +98,7 @@ def watch_log(settings: Settings, options: LogOptions) -> int:
         )
     key = os.urandom(8).hex()
     watcher = Watcher(key, settings)
-    watcher.logged_job = LoggedJob(options, settings, watcher.reporter, None)
-    watcher.logged_job.stderr = 2
+    watcher.logged_job = LoggedJob(options, settings, watcher.reporter, None, stderr=2)
     _stop_on(watcher, signal.SIGTERM, signal.SIGINT)
     with _logged(settings):
         watcher.endpoints.start()

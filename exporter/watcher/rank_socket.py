@@ -24,6 +24,8 @@ _CLOSED = (errno.EBADF, errno.EINVAL, errno.ENOTSOCK)  # by us or, inside a rank
 
 
 class RankSocket:
+    """Accepts callers, and serves each on a thread. A rank stays connected until it ends."""
+
     def __init__(self, listener: socket.socket, watcher: Watcher) -> None:
         self._listener, self._watcher = listener, watcher
         self._connections: set[socket.socket] = set()

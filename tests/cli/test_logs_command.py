@@ -10,7 +10,8 @@ import pytest
 
 from exporter.cli import main
 from exporter.cli.log_flags import add_log_flags, log_options
-from exporter.readers.logs import LogOptions, once
+from exporter.readers.logs import once
+from exporter.readers.logs.options import LogOptions
 from tests.support.training_logs import megatron
 
 SLOW = r"^(?:n (?P<step>\d+)|(a|aa)+$)"

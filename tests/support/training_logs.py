@@ -4,8 +4,9 @@ import io
 import json
 from pathlib import Path
 
-from exporter.readers.logs import LogOptions, LogSteps
+from exporter.readers.logs.follow import LogSteps
 from exporter.readers.logs.once import write_steps
+from exporter.readers.logs.options import LogOptions
 
 RECORDED = Path(__file__).resolve().parents[1] / "data" / "logs"
 

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 import yaml
 
-from exporter.readers.logs import LogOptions
+from exporter.readers.logs.options import LogOptions
 from exporter.settings import load
 from exporter.watcher.faults import Faults
 from exporter.watcher.incidents.reporter import Reporter

@@ -19,6 +19,8 @@ _LOSS = re.compile(r"""\{['"](loss|train_runtime)['"]: """)
 
 
 class Bar(NamedTuple):
+    """One drawing of a progress bar."""
+
     label: str  # tqdm's ends in a colon; anything else before its meter is a log's prefix
     done: int
     total: int | None
@@ -45,6 +47,8 @@ def parse_bar(line: Line) -> Bar | None:
 
 
 class LightningTrack(Track):
+    """Steps from Lightning's bars, which begin again at each epoch."""
+
     def __init__(self, step_rank: int | None) -> None:
         super().__init__("Lightning", step_rank)
         self._epochs = Epochs()

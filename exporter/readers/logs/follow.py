@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, fields
 
 from exporter.readers.logs.lines import Line, Splitter
 from exporter.readers.logs.options import LogError, LogOptions
@@ -15,35 +15,26 @@ MAX_LATE_POLLS = 10  # after so many that did not reach the end, skip to it
 _AFTER_SKIP = 1 << 12
 
 
-class Reading(NamedTuple):
-    """The public attributes of `LogSteps`, all as one poll left them."""
+@dataclass
+class Reading:
+    """What the log has shown so far."""
 
     step: int | None = None
     total: int | None = None
-    steps: int = 0
+    steps: int = 0  # advanced since following began
     step_backs: int = 0
-    progress: int = 0
-    finished: bool = False
+    progress: int = 0  # grows with a step, a moving bar or an evaluation's line
+    finished: bool = False  # can become false again, when the log goes on
     last_line: str = ""
     fault: str = ""
-    idle_for: float = 0.0
+    idle_for: float = 0.0  # the age of the history that was found, until there is progress
 
 
-class LogSteps:
-    """`poll` updates the public attributes. Another thread may use only `reading`."""
+class LogSteps(Reading):
+    """`poll` updates its fields. Another thread may use only `reading`, their copy at its end."""
 
     def __init__(self, options: LogOptions) -> None:
-        self.step: int | None = None
-        self.total: int | None = None
-        self.steps = 0  # advanced since following began
-        self.step_backs = 0
-        self.progress = 0  # grows with a step, a moving bar or an evaluation's line
-        self.finished = False  # can become false again, when the log goes on
-        self.last_line = ""
-        self.fault = ""
-        self.idle_for = 0.0  # the age of the history that was found, until there is progress
         self.reading = Reading()
-
         self._options = options
         self._source = Source(options.path)
         self._reader = Reader(options)
@@ -65,7 +56,7 @@ class LogSteps:
             reason = error.strerror if isinstance(error, OSError) else str(error)
             known = isinstance(error, (OSError, LogError))
             self.fault = f"cannot read {self._options.path}: {reason if known else repr(error)}"
-        self.reading = Reading._make(getattr(self, name) for name in Reading._fields)
+        self.reading = Reading(*(getattr(self, field.name) for field in fields(Reading)))
 
     def close(self) -> None:
         self._source.close()

@@ -17,6 +17,8 @@ _PREFIX = re.compile(
 
 
 class Line(NamedTuple):
+    """A line of the log, or one redraw of a line."""
+
     text: str  # without escape codes and rank prefixes
     prefix: str = ""
     writer: tuple[int, ...] = ()  # the prefixes' numbers; the last is the rank
@@ -26,6 +28,8 @@ class Line(NamedTuple):
 
 
 class Splitter:
+    """Takes text in pieces of any size, and gives back its lines."""
+
     def __init__(self, words: Sequence[str] = (), mid_line: bool = False) -> None:
         """If there are `words`, a line with none of them may be left out, which is faster."""
         self._words = words or ("",)

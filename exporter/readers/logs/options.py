@@ -2,6 +2,8 @@ from typing import NamedTuple
 
 
 class LogOptions(NamedTuple):
+    """Which log to read, and how."""
+
     path: str
     pattern: str | None = None  # None: recognise the trainer
     step_rank: int | None = None  # None: whichever rank is ahead

@@ -39,6 +39,8 @@ def compile_pattern(text: str) -> "regex.Pattern[str]":
 
 
 class PatternTrack(Track):
+    """Steps from the lines that match `--step-pattern`."""
+
     def __init__(self, pattern: str, step_rank: int | None) -> None:
         super().__init__("--step-pattern", step_rank)
         self.source = " ".join(pattern.split())[:200]

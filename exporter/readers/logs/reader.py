@@ -12,6 +12,8 @@ _MAX_REMEMBERED = 4096
 
 
 class Reader:
+    """Finds the steps and the other signs of progress in lines."""
+
     def __init__(self, options: LogOptions) -> None:
         rank = self._rank = options.step_rank
         self.pattern = PatternTrack(options.pattern, rank) if options.pattern else None

@@ -39,6 +39,8 @@ def size_and_checksum(path: str, size: int | None = None) -> tuple[int, int]:
 
 
 class Source:
+    """Reads on from an offset in whichever file is at the path."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         self._file: BinaryIO | None = None

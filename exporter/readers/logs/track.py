@@ -18,6 +18,8 @@ class Trust(IntEnum):
 
 
 class Track:
+    """The step that one kind of line has reached, and how it got there."""
+
     def __init__(self, name: str, step_rank: int | None) -> None:
         self.name = name
         self.step: int | None = None

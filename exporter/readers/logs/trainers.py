@@ -17,6 +17,8 @@ EVALUATION = re.compile(
 
 
 class Trainer(NamedTuple):
+    """The patterns of one trainer's lines."""
+
     name: str
     step: str
     loose: str = ""  # a weaker form, which other programs print too
@@ -69,6 +71,8 @@ def may_be_cut(track: Track, line: Line, end: int, step: int, total: int | None)
 
 
 class TrainerTrack(Track):
+    """Steps from the lines of one known trainer."""
+
     def __init__(self, trainer: Trainer, step_rank: int | None) -> None:
         super().__init__(trainer.name, step_rank)
         self._step, self._loose, self._total, self._end = (

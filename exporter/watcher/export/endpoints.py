@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 
 from exporter.identity import host_name
-from exporter.model.snapshots import Incident
 from exporter.outputs import files, otlp_settings
 from exporter.outputs.metrics import Sample
 from exporter.settings import Settings
@@ -27,11 +26,11 @@ class Endpoints:
     def __init__(
         self, settings: Settings, key: str, collect: Callable[[], list[Sample]], faults: Faults
     ) -> None:
-        self._settings, self._key, self._collect, self._faults = settings, key, collect, faults
+        self._settings, self._collect, self._faults = settings, collect, faults
         self.server: metrics_server.MetricsServer | None = None
-        self.pusher: Pusher | None = None
         self.warnings: list[str] = []
         self._otlp = otlp_settings.load(os.environ, self.warnings.append)
+        self.pusher = Pusher(self._otlp, key, collect, faults)
         self._scraped_at: float | None = None
         self._scrape_interval = 0.0
         self._stopped = threading.Event()
@@ -45,12 +44,7 @@ class Endpoints:
     def start(self, port_wait: float = 0) -> None:
         if not self._try_to_serve(port_wait):
             threads.start(self._keep_trying)
-        if self._otlp.metrics or self._otlp.traces:
-            self.pusher = Pusher(self._otlp, self._key, self._collect, self._faults)
-
-    def send_span(self, dump: Incident) -> None:
-        if self.pusher:
-            self.pusher.send_dump(dump)
+        self.pusher.start()
 
     def page_delay(self) -> float:
         """How long a hang must stay visible for a Prometheus to page; 0 if none reads us."""
@@ -71,11 +65,6 @@ class Endpoints:
         if self.server:
             self.server.close()
         self.server = None
-
-    def close(self, seconds: float) -> None:
-        self.stop_serving()
-        if self.pusher:
-            self.pusher.close(seconds)
 
     def _keep_trying(self) -> None:
         while not self._stopped.wait(_RETRY_AFTER) and not self._try_to_serve(0):

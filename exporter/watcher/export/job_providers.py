@@ -21,6 +21,8 @@ _POLL = 1.0
 
 
 class JobProviders:
+    """Runs in each rank that gave providers to `install()`, and asks the watcher about it."""
+
     def __init__(
         self, own_board: Callable[[], int | None], meter_provider: Any, tracer_provider: Any
     ) -> None:

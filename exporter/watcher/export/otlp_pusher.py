@@ -42,6 +42,10 @@ class Pusher:
         self._importing = threading.Lock()  # two threads importing one package can deadlock
         self._flushes: list[threading.Event] = []
         self._closing = False
+        self._threads: list[threading.Thread] = []
+
+    def start(self) -> None:
+        settings = self._settings
         self._threads = [
             threads.start(self._repeat, signal, target, interval, connect)
             for signal, target, interval, connect in (
@@ -58,7 +62,8 @@ class Pusher:
         self._wake["metrics"].set()
 
     def send_dump(self, dump: Incident) -> None:
-        (self._incidents if dump.cause else self._dumps).append(_Undelivered(dump))
+        if self._settings.traces:
+            (self._incidents if dump.cause else self._dumps).append(_Undelivered(dump))
         for wake in self._wake.values():
             wake.set()
 

@@ -40,6 +40,8 @@ class _StallDump:
 
 
 class Detector:
+    """Follows one world's stalls. `hang` is its open incident, if it has one."""
+
     def __init__(self, world: World, reporter: Reporter, page_delay: Callable[[], float]) -> None:
         self._world, self._reporter, self._page_delay = world, reporter, page_delay
         self.hang: OpenIncident | None = None

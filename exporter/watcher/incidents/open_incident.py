@@ -16,6 +16,8 @@ from exporter.watcher.incidents.reporter import Reporter
 
 
 class OpenIncident:
+    """Prints a hang's verdict, and keeps its file up to date as evidence arrives."""
+
     def __init__(
         self,
         incident: Incident,

@@ -17,6 +17,8 @@ _WRITE = "write a file"
 
 
 class Reporter:
+    """Prints and writes on threads of its own, since a pipe or a file server can block."""
+
     def __init__(self, send_span: Callable[[Incident], None], faults: Faults) -> None:
         self.faults = faults
         self.dumps: deque[tuple[int, Incident]] = deque(maxlen=_DUMPS_KEPT)
