@@ -4,8 +4,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 TORCH ?= 2.6
 OLD_PYTHON := $(HANG_EXPORTER_TOOLS)/torch-$(TORCH)/bin/python
+NCCL_TESTS := $(wildcard tests/*/test_nccl_*.py)
 
-.PHONY: demo test test-slow test-torch scenarios lint generate servers old-torch \
+.PHONY: demo test test-slow test-torch test-gpu scenarios lint generate servers old-torch \
 	bench bench-faults bench-overhead bench-rules
 
 demo: .venv/.installed
@@ -17,9 +18,14 @@ test: .venv/.dev servers
 test-slow: .venv/.dev servers
 	$(BIN)/pytest -n 2 -m slow
 
-# The probe tests, with the ranks on an older torch: make test-torch TORCH=2.13
+# The probe tests, with the ranks on an older torch: make test-torch TORCH=2.11
 test-torch: .venv/.dev old-torch
-	HANG_EXPORTER_TEST_PYTHON=$(OLD_PYTHON) $(BIN)/pytest -n 2 tests/probes/test_probes.py
+	HANG_EXPORTER_TEST_PYTHON=$(OLD_PYTHON) $(BIN)/pytest -n 3 tests/probes/test_probes.py $(NCCL_TESTS)
+
+# The NCCL tests on hardware. Those that load a GPU run alone, since they make its other users busy.
+test-gpu: .venv/.dev servers
+	HANG_EXPORTER_TEST_GPU=1 $(BIN)/pytest -n 4 -k 'not working_gpu' $(NCCL_TESTS)
+	HANG_EXPORTER_TEST_GPU=1 $(BIN)/pytest -k working_gpu $(NCCL_TESTS)
 
 # Every scenario alone, with its time to detect.
 scenarios: .venv/.installed
@@ -39,6 +45,8 @@ generate: .venv/.dev servers
 bench: bench-overhead bench-faults bench-rules
 
 bench-overhead: .venv/.dev
+	$(BIN)/python -m benchmarks.call_cost
+	$(BIN)/python -m benchmarks.nccl_latency
 	$(BIN)/python -m benchmarks.overhead
 
 bench-faults: .venv/.dev

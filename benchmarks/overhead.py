@@ -16,22 +16,19 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
-
 from tests.support.job import PYTHON, ROOT, Job
 from tests.support.otlp_receiver import Receiver
 from tests.support.waiting import free_port
 
 JOBS = Path(__file__).with_name("overhead_jobs.py")
-DEPENDENCIES = os.path.dirname(os.path.dirname(psutil.__file__))
 MOST_STOLEN = 0.01  # of the cores' time, by the hypervisor, in a pair that counts as undisturbed
 
 
-def start(*args, **env):
+def start(*args, script=JOBS, **env):
     env = {**os.environ, "PYTHONPATH": str(ROOT), "_HANG_EXPORTER_PYTHON": sys.executable, **env}
-    env |= {"GLOO_SOCKET_IFNAME": "lo", "DEPENDENCIES": DEPENDENCIES}
+    env |= {"GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.Popen(
-        [PYTHON, JOBS, *args], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        [PYTHON, script, *args], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE
     )
 
 
@@ -52,25 +49,6 @@ def one_watcher():
     with start("keeper", **env) as keeper:
         keeper.stdout.readline()
         yield env
-
-
-def collective():
-    """Waking Gloo's thread on another core can take most of a call, and so hide our share."""
-    for cores in sorted({1, len(os.sched_getaffinity(0))}):
-        print(f"on {cores} of the cores:")
-        _collective(CORES=str(cores))
-
-
-def _collective(**cores):
-    with one_watcher() as env:
-        rounds = measure("collective", **env, **cores)
-    print(f"a bare all_reduce: {statistics.median(r['bare'] for r in rounds) * 1e6:.1f} µs")
-    for name in ("ours", "otel"):
-        low, median, high = statistics.quantiles([r[name] / r["bare"] for r in rounds])
-        print(f"{name} ÷ bare: {median:.2f} (quartiles {low:.2f} to {high:.2f})")
-    sizes = [measure("bare_collective", TORCH_FR_BUFFER_SIZE=n, **cores) for n in ("2000", "0") * 3]
-    ratio = statistics.median(on / off for on, off in zip(sizes[::2], sizes[1::2], strict=True))
-    print(f"flight recorder on ÷ off: {ratio:.2f}")
 
 
 def steps():
@@ -147,7 +125,7 @@ def growth():
         print(f"{name}: rank MiB, watcher MiB, descriptors, series: {before} -> {after}")
 
 
-ALL = (collective, steps, busy_steps, install, watcher, exit_delay, growth)
+ALL = (steps, busy_steps, install, watcher, exit_delay, growth)
 
 if __name__ == "__main__":
     compileall.compile_dir(ROOT / "exporter", quiet=1)  # as pip does when it installs us

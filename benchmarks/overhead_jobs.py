@@ -53,31 +53,6 @@ def set_installed(wanted):
         time.sleep(0.002)
 
 
-def collective():
-    sys.path.append(os.environ["DEPENDENCIES"])  # an older torch's environment has no SDK
-    from opentelemetry.sdk.metrics import MeterProvider
-    from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-
-    histogram = MeterProvider([InMemoryMetricReader()]).get_meter("m").create_histogram("h")
-
-    def with_histogram():
-        start = time.perf_counter()
-        all_reduce()
-        histogram.record(time.perf_counter() - start, {"op": "all_reduce", "group": "default_pg"})
-
-    one_rank()
-    rounds = []
-    for _ in range(100):
-        timed(all_reduce, 100)
-        seconds = {"otel": timed(with_histogram, 500), "bare": timed(all_reduce, 500)}
-        set_installed(True)
-        timed(all_reduce, 5000)  # once round the ring, whose pages are new
-        seconds["ours"] = timed(all_reduce, 500)
-        set_installed(False)
-        rounds.append(seconds)
-    return rounds
-
-
 def keeper():
     """Keeps one watcher running while the measured ranks come and go."""
     import exporter
@@ -86,11 +61,6 @@ def keeper():
     exporter.step(1)
     print(flush=True)
     sys.stdin.read()
-
-
-def bare_collective():
-    one_rank()
-    return min(timed(all_reduce, 5000) for _ in range(7))
 
 
 def ddp_steps():
@@ -197,7 +167,5 @@ def growth():
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    if cores := int(os.environ.get("CORES", 0)):
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     if (result := globals()[sys.argv[1]]()) is not None:
         print(json.dumps(result), flush=True)

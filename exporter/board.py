@@ -18,12 +18,13 @@ import threading
 import zlib
 from typing import Any, NamedTuple
 
-MAGIC_NUMBER = int.from_bytes(b"hangexp1", "little")
+MAGIC_NUMBER = int.from_bytes(b"hangexp2", "little")
 FILE_NAME = "hang-exporter-board"
 
 # Header cells.
 MAGIC, PID, PROGRESS, STEPS, STEP, STEP_BACKS, FAILURES, EXIT = range(8)
 BEAT, TRAINING_THREAD, STACKS_GIVEN, HEAP_END, LAST_STEP_AT, FLIGHT_GIVEN = range(8, 14)
+STREAM_HELD_UP = 14  # the training thread's stream has work that does not end
 # The only cells that the watcher writes.
 STACKS_WANTED, FLIGHT_WANTED, WATCHER_PID, WATCHER_BEAT = range(16, 20)
 EXIT_CLEAN, EXIT_CRASH, EXIT_INTERRUPTED, EXIT_UNINSTALLED = range(1, 5)
@@ -62,6 +63,7 @@ class Record(NamedTuple):
     group: int
     op: int
     seq: int
+    on_device: int
     dtype: int
     size: int
     root: int
@@ -69,15 +71,10 @@ class Record(NamedTuple):
     exception: int
     thread: int
     issued_at: float
-    first_seq: int  # if it also stands for equal calls that have ended, from this position on
-
-    @property
-    def is_unread_bucket(self) -> bool:
-        """An all-reduce of DDP's that has been neither described nor polled yet."""
-        return self.state == BUCKET and not self.dtype
 
 
-RECORD = struct.Struct("10qQdq")
+SET_UP_SEQ, TRANSFER_SEQ = 0, -1  # of operations that take no position in their group
+RECORD = struct.Struct("11qQd")
 RECORD_CELLS = RECORD.size // 8
 RING, RING_RECORDS = GROUPS + MAX_GROUPS * GROUP_CELLS, 4096
 RING_END = RING + RING_RECORDS * RECORD_CELLS
@@ -85,14 +82,16 @@ OVERFLOW_RECORD = RING_END  # written when the ring is full of pending ones, and
 
 # A record's state. From IN_FLIGHT on it is pending.
 DONE, FAILED, IN_FLIGHT = 1, 2, 3
-BUCKET = 4  # an all-reduce from a backward pass, which DDP waits for before the next step
-AWAITED = 5  # a thread is blocked in it
-UNTOLD = 6  # the backend says nothing of its end until somebody waits for it
-QUEUED = 7  # on a device
+AWAITED = 4  # a thread is blocked in it
+UNTOLD = 5  # the backend says nothing of its end until somebody waits for it
+QUEUED = 6  # on a device
+STARTED = 7  # on a device that is known to have begun it
 NOT_STARTED = 8  # on a device that is known not to have begun it
 
 
 class Area(NamedTuple):
+    """A part of the board that holds text."""
+
     offset: int  # in bytes
     size: int
 
@@ -101,12 +100,15 @@ FACTS = Area((RING_END + RECORD_CELLS) * 8, 1 << 20)
 STACKS = Area(sum(FACTS), 1 << 20)
 HEAP = Area(sum(STACKS), 1 << 20)
 FLIGHT = Area(sum(HEAP), 4 << 20)
-SIZE = sum(FLIGHT)
+HANDOVER = Area(sum(FLIGHT), 1 << 16)  # from one watcher to the next
+SIZE = sum(HANDOVER)
 _TEXT_HEADER = struct.Struct("II")
 _MAX_HEAP_ITEM = 1 << 16
 
 
 class Board:
+    """One side's mapping of the shared memory."""
+
     def __init__(self, descriptor: int) -> None:
         if os.fstat(descriptor).st_size != SIZE:
             raise ValueError("not a board of this version")
@@ -181,7 +183,7 @@ def socket_address(key: str) -> str:
 
 def socket_prefix() -> str:
     # Containers of one pod share a network namespace but cannot see each other's processes.
-    return f"\0hang-exporter-1/{os.getuid()}/{os.stat('/proc/self/ns/pid').st_ino}/"
+    return f"\0hang-exporter-2/{os.getuid()}/{os.stat('/proc/self/ns/pid').st_ino}/"
 
 
 def peer_process(connection: socket.socket) -> int:

@@ -32,6 +32,8 @@ def describe(error: BaseException) -> str:
 
 
 class BoardWriter:
+    """Writes the rank's facts, faults, phases and wait counters."""
+
     def __init__(self) -> None:
         self.board, number = board.create()
         self.descriptor = Descriptor(number)

@@ -5,6 +5,8 @@ import os
 
 
 class Descriptor:
+    """Knows its file, so that it never uses or closes one of the job's."""
+
     def __init__(self, number: int) -> None:
         self._number, self._file = number, os.fstat(number)
 

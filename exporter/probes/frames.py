@@ -16,7 +16,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_DEPTH = 200
 _MAX_CACHED = 1024
 _MAX_THREADS = 64
-STACK_LIFE = board.HEAP.size // 2  # bytes stored after a stack, before it is stored anew
+_STACK_LIFE = board.HEAP.size // 2  # bytes stored after a stack, before it is stored anew
 THREAD_PREFIX = "hang-exporter"
 handled_exception = getattr(sys, "exception", lambda: sys.exc_info()[1])  # new in Python 3.11
 
@@ -76,32 +76,40 @@ class CallStacks:
 
     def __init__(self, shared: Board) -> None:
         self._board = shared
-        # The code objects are kept so that their ids, which are cheaper to hash, stay theirs.
-        self._known: dict[tuple[int, ...], tuple[int, list[CodeType]]] = {}
+        # By the instruction that each frame is at: the frames' code, and a place on the heap.
+        self._known: dict[tuple[int, ...], list[tuple[list[CodeType], int]]] = {}
+        self._count = 0
 
-    def capture(self, innermost: FrameType | None = None) -> int:
-        starts = [innermost or sys._getframe(2)]
-        training = self._board.cells[board.TRAINING_THREAD]
-        if threading.get_ident() != training and is_native_thread():
+    def capture(self, caller: FrameType | None, thread: int) -> int:
+        cells, behind = self._board.cells, None
+        if thread != cells[board.TRAINING_THREAD] and is_native_thread():
             # Autograd's device threads issue collectives on behalf of a backward() call.
-            starts += filter(None, [sys._current_frames().get(training)])
-        positions, codes = [], []
-        frame: FrameType | None
-        for frame in starts:
+            behind = sys._current_frames().get(cells[board.TRAINING_THREAD])
+        instructions, codes = [], []
+        for frame in (caller, behind) if behind else (caller,):
             while frame is not None:
-                code = frame.f_code
-                codes.append(code)
-                positions.append(id(code) + (frame.f_lasti << 48))
+                instructions.append(frame.f_lasti)
+                codes.append(frame.f_code)
                 frame = frame.f_back
-        key = tuple(positions[:_MAX_DEPTH])
-        known = self._known.get(key)
-        if known and self._board.cells[board.HEAP_END] - known[0] < STACK_LIFE:
-            return known[0]
-        if len(self._known) >= _MAX_CACHED:
+        key = tuple(instructions)
+        for known, reference in self._known.get(key, ()):
+            if known == codes and cells[board.HEAP_END] - reference < _STACK_LIFE:
+                return reference
+        self._count += 1
+        if self._count % _MAX_CACHED == 0:
             self._known.clear()
-        reference = self._board.store([entry for start in starts for entry in walk(start)])
-        self._known[key] = (reference, codes)
+        reference = self._board.store(walk(caller) + walk(behind))
+        self._known.setdefault(key, []).insert(0, (codes, reference))
         return reference
+
+
+def has_left(thread: int, issued_from: list[list[Any]]) -> bool:
+    """Whether a thread has surely left the call that it issued from that stack."""
+    frame = sys._current_frames().get(thread)
+    if frame is None or not issued_from:  # a native thread in torch, or one that has ended
+        return False
+    lines = [[file, line] for file, line, _ in walk(frame)]
+    return bool(lines) and issued_from[0][:2] not in lines
 
 
 def is_native_thread() -> bool:

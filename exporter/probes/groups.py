@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence, Sized
 from datetime import timedelta
@@ -10,9 +11,9 @@ from typing import Any
 from exporter import board, identity
 from exporter.identity import Rendezvous
 from exporter.probes import torch_api
-from exporter.probes.collectives import Tap
-from exporter.probes.completion import Completions
-from exporter.probes.recorder import Call, Group, Recorder
+from exporter.probes.backends.registry import Backends
+from exporter.probes.call_log import Call, CallLog, Group
+from exporter.probes.collectives import GroupTap
 from exporter.ranges import format_ranks
 
 _FEATURE = "process groups"
@@ -22,17 +23,19 @@ _DEFAULT_TIMEOUT = 1800.0
 
 
 class Groups:
+    """The rank's process groups, each with its place on the board and a tap on its calls."""
+
     def __init__(
         self,
-        recorder: Recorder,
-        completions: Completions,
+        log: CallLog,
+        backends: Backends,
         join_world: Callable[[int, int, Rendezvous | None], bool],
         leave_world: Callable[[], None],
     ) -> None:
-        self._recorder, self._completions, self._writer = recorder, completions, recorder.writer
+        self._log, self._backends, self._writer = log, backends, log.writer
         self._join_world, self._leave_world = join_world, leave_world
-        self.taps: dict[str, Tap] = {}  # by torch's name for the group
-        self.taps_by_object: dict[Any, Tap] = {}
+        self.taps: dict[str, GroupTap] = {}  # by torch's name for the group
+        self.taps_by_object: dict[Any, GroupTap] = {}
         self._facts: dict[Group, dict[str, Any]] = {}
         self._free_slots = list(reversed(range(board.MAX_GROUPS)))
         self._made: Counter[str] = Counter()
@@ -76,6 +79,7 @@ class Groups:
         """The caller puts the new process group into the list."""
         call, made = None, list[Any]()
         with self._writer.guard(_FEATURE):
+            torch_api.turn_recorder_on()
             call = self._begin_set_up(plan)
         try:
             yield made
@@ -84,11 +88,11 @@ class Groups:
             raise
         if call:
             with self._writer.guard(_FEATURE):
-                self._recorder.complete(call)
+                self._log.complete(call)
                 if made:
-                    self._attach(call[1], made[0])
+                    self._attach(call.group, made[0])
                 else:
-                    self._remove(call[1])
+                    self._remove(call.group)
 
     def destroyed(self, name: str | None) -> None:
         """None: all of them."""
@@ -109,7 +113,7 @@ class Groups:
 
     def sweep(self) -> None:
         for tap in list(self.taps.values()):
-            if tap.open:
+            if tap.between_hooks:
                 tap.sweep()
 
     def detach(self) -> None:
@@ -126,21 +130,24 @@ class Groups:
         if not self._is_rank or torch_api.own_rank() not in plan.members:
             return None
         group = self._add(plan.kind, plan.members, plan.timeout)
-        return self._recorder.issue(group, board.NEW_GROUP, None, -1, -1, False) if group else None
+        return self._issue(group, board.NEW_GROUP)
 
     def _begin_world(
         self, rank: int, size: int, timeout: timedelta | None, url: str
     ) -> Call | None:
         self._is_rank = self._join_world(rank, size, Rendezvous.find(os.environ, url))
         group = self._add(_DEFAULT, range(size), timeout) if self._is_rank else None
-        return self._recorder.issue(group, board.INIT, None, -1, -1, False) if group else None
+        return self._issue(group, board.INIT)
+
+    def _issue(self, group: Group | None, op: int) -> Call | None:
+        return self._log.issue(group, op, None, -1, -1, False, sys._getframe()) if group else None
 
     def _failed(self, call: Call | None) -> None:
         if call:
             with self._writer.guard(_FEATURE):
-                self._recorder.retract(call)
-                self._made[call[1].name.partition("#")[0]] -= 1  # a retry is the same group
-                self._remove(call[1])
+                self._log.retract(call)
+                self._made[call.group.name.partition("#")[0]] -= 1  # a retry is the same group
+                self._remove(call.group)
 
     def _add(self, kind: str, members: Sequence[int], timeout: timedelta | None) -> Group | None:
         """Every member gives a group the same name, and can do so before torch has made it."""
@@ -169,7 +176,7 @@ class Groups:
         return group
 
     def _attach(self, group: Group, process_group: Any) -> None:
-        tap = Tap(group, process_group, self._recorder, self._completions)
+        tap = GroupTap(group, process_group, self._log, self._backends)
         name = torch_api.group_name(process_group)
         if earlier := self.taps.get(name):  # `adopt` came first, from another thread
             self._detach(earlier)
@@ -177,19 +184,13 @@ class Groups:
         self.taps[name] = self.taps_by_object[process_group] = tap
         tap.attach()
 
-    def _detach(self, tap: Tap) -> None:
+    def _detach(self, tap: GroupTap) -> None:
         self.taps_by_object.pop(tap.process_group, None)
         tap.detach()
 
     def _remove(self, group: Group) -> None:
-        self._completions.forget(group)
-        cells = self._writer.cells
-        number = board.Record._fields.index("group")
-        numbers = cells[board.RING + number : board.RING_END : board.RECORD_CELLS].tolist()
-        for index, owner in enumerate(numbers):
-            at = board.RING + index * board.RECORD_CELLS
-            if owner == group.number and cells[at] >= board.IN_FLIGHT:
-                cells[at] = 0
+        self._backends.forget(group)
+        self._log.drop_pending(group)
         group.base = 0  # a Work that outlives it must not count for the slot's next group
         del self._facts[group]
         self._free_slots.append(group.slot)

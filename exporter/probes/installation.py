@@ -4,10 +4,9 @@ import atexit
 import os
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from exporter.probes import shortcut, torch_api
+from exporter.probes import torch_api
 from exporter.probes.imports import AfterImport
 from exporter.probes.probe import Probe
 from exporter.probes.watcher_link import HostWatcher, allow_tracing
@@ -25,6 +24,8 @@ class _WhenDropped:
 
 
 class Installation:
+    """Our patches to torch, and the probe that they report to."""
+
     def __init__(self, settings: Settings, host: HostWatcher) -> None:
         self._host = host
         self.probe = Probe(settings, host)
@@ -51,10 +52,7 @@ class Installation:
         if self.probe.has_groups:
             with guard("collectives"):
                 torch_api.intercept_operators(
-                    self._kernels,
-                    lambda name: self.probe.groups.taps.get(name),
-                    lambda: self.probe.completions.lane.thread,
-                    lambda feature, error: self.probe.writer.fault(feature, error),
+                    self._kernels, lambda name: self.probe.groups.taps.get(name)
                 )
         with guard("this rank"):
             self.probe.start()
@@ -62,7 +60,7 @@ class Installation:
     def _patch(self) -> None:
         """Each feature fails alone."""
         probe, patches = self.probe, self._patches
-        guard, steps = probe.writer.guard, probe.steps
+        guard, steps, backends = probe.writer.guard, probe.steps, probe.backends
 
         def guarded(action: Callable[..., None]) -> Callable[..., None]:
             def call(*args: Any) -> None:
@@ -80,7 +78,7 @@ class Installation:
             torch_api.watch_scalers(patches, probe.writer.progress)
         with guard("CUDA graphs"):
             torch_api.watch_graphs(
-                patches, probe.flight_recorder.before_capture, probe.writer.progress
+                patches, backends.capture_begins, backends.capture_ends, probe.writer.progress
             )
         with guard("ranks of mp.spawn before they join"):
             # A forked child enters through its parent's wrapper, with a probe of its own.
@@ -90,13 +88,11 @@ class Installation:
         with guard("process groups"):
             torch_api.watch_groups(patches, probe.groups)
             probe.has_groups = True
-        taps, completions = probe.groups.taps_by_object, probe.completions
         with guard("waits for collectives"):
-            torch_api.watch_waits(patches, partial(shortcut.wrap_wait, completions=completions))
-        with guard("all-reduces cheaply"):
-            torch_api.watch_all_reduce(
-                patches, partial(shortcut.wrap_all_reduce, taps=taps, completions=completions)
-            )
+            torch_api.watch_waits(patches, backends.host.wrap_wait)
+        if sys.modules["torch"].distributed.is_nccl_available() and not torch_api.has_hooks():
+            with guard("NCCL's calls cheaply"):
+                torch_api.watch_direct_calls(patches, probe.groups.taps_by_object)
         with guard("coalesced collectives"):
             torch_api.watch_coalescing(patches, probe.coalescing_started, probe.coalescing_ended)
 

@@ -12,11 +12,11 @@ from typing import Any
 from exporter import board, identity
 from exporter.identity import INSIDE_RANK, Rendezvous
 from exporter.probes import frames, torch_api
+from exporter.probes.backends.registry import Backends
 from exporter.probes.board_writer import BoardWriter, describe
-from exporter.probes.completion import Completions
+from exporter.probes.call_log import CallLog
 from exporter.probes.flight_recorder import FlightRecorder
 from exporter.probes.groups import Groups
-from exporter.probes.recorder import Recorder
 from exporter.probes.service import Service
 from exporter.probes.steps import Steps
 from exporter.probes.watcher_link import HostWatcher, WatcherLink
@@ -34,11 +34,11 @@ class Probe:
         self.settings, self._host = settings, host
         self.writer = BoardWriter()
         self.link: WatcherLink | None = None
-        self._service = Service(self.writer, lambda: self.completions.poll(), self._tick)
-        recorder = Recorder(self.writer)
-        self.completions = Completions(recorder, self._service.poll_within)
-        self.groups = Groups(recorder, self.completions, self._join_world, self._leave_world)
-        self.flight_recorder = FlightRecorder(recorder, self.groups)
+        self._service = Service(self.writer, lambda: self.backends.poll(), self._tick)
+        log = CallLog(self.writer)
+        self.backends = Backends(log, self._service.poll_within)
+        self.groups = Groups(log, self.backends, self._join_world, self._leave_world)
+        self.flight_recorder = FlightRecorder(log, self.groups, self.backends)
         self.steps = Steps(self.writer, self._on_step)
         self.has_groups = False  # whether torch lets us follow them
         self._forked, self._confirmed = forked, False
@@ -69,15 +69,13 @@ class Probe:
             self.writer.publish(supervised=True)
 
     def coalescing_started(self, name: str) -> None:
-        if (tap := self.groups.taps.get(name)) and tap.queue:
-            tap.queue.batch = tap.queue.batch or []
+        if tap := self.groups.taps.get(name):
+            tap.start_batch()
 
     def coalescing_ended(self, name: str, work: Any) -> None:
         with self.writer.guard("collectives"):
-            if (tap := self.groups.taps.get(name)) and tap.queue:
-                calls, tap.queue.batch = tap.queue.batch, None
-                if calls:
-                    self.completions.on_device(tap.queue, calls, work)
+            if tap := self.groups.taps.get(name):
+                tap.end_batch(work)
 
     def at_exit(self) -> None:
         """Exit handlers that run after this one are still watched."""
@@ -92,15 +90,14 @@ class Probe:
                 how = board.EXIT_INTERRUPTED
             elif isinstance(error, Exception):
                 how = board.EXIT_CRASH
-            self.flight_recorder.close()
-            self.completions.close()
+            self.backends.close()
             self.writer.cells[board.EXIT] = how
 
     def close(self) -> None:
         self._service.finish()
         with contextlib.suppress(Exception):
             self.groups.detach()
-            self.completions.close()
+            self.backends.close()
         self.writer.cells[board.EXIT] = board.EXIT_UNINSTALLED
         self._leave_world()
         self.abandon()
@@ -134,7 +131,7 @@ class Probe:
     def _on_step(self) -> None:
         if self.has_groups:
             self.groups.on_step()
-            self.completions.on_step()
+            self.backends.on_step()
         if self._confirmed or INSIDE_RANK in os.environ or torch_api.is_loader_worker():
             return
         if announced := self._announced():
@@ -200,6 +197,7 @@ class Probe:
         if self.has_groups and not self._exit_noted:
             with self.writer.guard("collectives"):
                 self.groups.sweep()
+            with self.writer.guard("the GPU"):
+                self.backends.tick()
             with self.writer.guard("the flight recorder"):
-                self.flight_recorder.answer()
-                self.flight_recorder.sample()
+                self.flight_recorder.tick()

@@ -8,14 +8,16 @@ from collections.abc import Callable
 from exporter import board
 from exporter.probes import frames
 from exporter.probes.alarm import Alarm
+from exporter.probes.backends.sampling import FASTEST_POLL
 from exporter.probes.board_writer import BoardWriter
-from exporter.probes.completion import FASTEST_POLL
 
 TICK, _LONGEST_TICK = 0.25, 1.0
 STACKS_COUNTER = "hang_exporter.dump.in_process"
 
 
 class Service:
+    """Polls as often as the backends ask, and beats four times a second."""
+
     def __init__(
         self, writer: BoardWriter, poll: Callable[[], float], tick: Callable[[], None]
     ) -> None:

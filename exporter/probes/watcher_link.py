@@ -29,6 +29,8 @@ def allow_tracing(watcher: int) -> None:
 
 
 class WatcherLink:
+    """The rank's connection to its watcher."""
+
     def __init__(
         self, writer: BoardWriter, key: str, settings: Settings, host: HostWatcher
     ) -> None:

@@ -20,6 +20,7 @@ from exporter.watcher.incidents.reporter import Reporter
 from exporter.watcher.incidents.stack_dumps import Dump
 from exporter.watcher.logged_job import LoggedJob
 from exporter.watcher.sources import procfs, tcp
+from exporter.watcher.state.gpu_activity import GpuActivity
 from exporter.watcher.state.membership import Membership
 from exporter.watcher.state.world import World
 
@@ -60,6 +61,7 @@ class Watcher:
         self.wake = threading.Event()
         self.clock = Clock()
         self.membership = Membership()
+        self._gpus = GpuActivity()
         self.faults = Faults()
         self.endpoints = Endpoints(settings, key, self.samples, self.faults)
         self.reporter = Reporter(self.endpoints.pusher.send_dump, self.faults)
@@ -104,6 +106,8 @@ class Watcher:
         membership.arrange()
         hosted = os.getpid() in membership.trackers
         tcp_bytes = functools.cache(lambda: tcp.tcp_bytes(self.endpoints.ports if hosted else ()))
+        if not hosted:  # a rank must have no child that the job did not start
+            self._gpus.update(membership.trackers.values())
         for world in list(membership.worlds.values()):
             if world not in self._detectors:
                 self._detectors[world] = Detector(world, self.reporter, self.endpoints.page_delay)
@@ -167,6 +171,7 @@ class Watcher:
     def finish(self, seconds: float) -> None:
         """Deliver what is left, within about that time."""
         self.stopping = True
+        self._gpus.close()
         if self.logged_job:
             self.endpoints.pusher.push(self.samples())
             self.logged_job.close()

@@ -56,6 +56,33 @@ def test_a_new_watcher_takes_over_with_the_counters_intact(tmp_path, how):
         ends_as_it_would(job)
 
 
+def test_a_new_watcher_goes_on_with_the_clocks_and_the_learned_limit(tmp_path):
+    script = """
+        import time, exporter, gate, torch
+        exporter.step(1)
+        gate.wait("pause")
+        exporter.step(2)
+        time.sleep(600)
+    """
+    stalled, quiet, limit = (
+        f"pytorch_rank_{n}_seconds" for n in ("stalled", "quiet", "idle_limit")
+    )
+    with Job(tmp_path, script, 1, "plain", {"HANG_EXPORTER_IDLE_LIMIT": "6"}) as job:
+        job.until(
+            lambda: job.by_rank(stalled).get(0, 0) > 2.5 and job.by_rank("pytorch_step")[0],
+            "a pause",
+        )
+        job.release("pause")
+        job.incident()
+        before = {name: job.by_rank(name)[0] for name in (stalled, quiet, limit)}
+        assert before[limit] > 6
+        (first,) = job.watchers()
+        first.kill()
+        wait_for(lambda: first not in job.watchers(), "the watcher to end")
+        for name, value in before.items():  # the first value that the successor ever serves
+            assert job.until(lambda name=name: job.by_rank(name), name)[0] >= value
+
+
 def test_a_new_watcher_finds_a_stopped_rank_and_opens_no_second_incident(tmp_path):
     with Job(tmp_path, BLOCKED_RANK, 2, "plain", PATIENT) as job:
         job.at_gate()
@@ -195,11 +222,11 @@ def test_a_board_that_is_half_written_when_it_is_handed_over_is_read_once_it_is_
 def test_a_probe_that_raises_and_a_missing_private_api_cost_one_warning_each(tmp_path):
     script = """
         import exporter, gate, torch, torch.distributed as dist
-        from exporter.probes.recorder import Recorder
+        from exporter.probes.call_log import CallLog
         del torch._C._distributed_c10d._WorkerServer
         exporter.install()
         dist.init_process_group("gloo")
-        Recorder.issue = None
+        CallLog.issue = None
         for step in range(1, 6):
             dist.barrier()
             exporter.step(step)

@@ -285,7 +285,7 @@ def test_tight_loops_are_counted_exactly_and_a_mismatch_after_them_is_found(tmp_
         import exporter, torch, torch.distributed as dist
         dist.init_process_group("gloo")
         exporter.step(1)
-        alone, _ = dist.new_subgroups(1)  # whose calls are quick enough to share a record
+        alone, _ = dist.new_subgroups(1)
         small, large = torch.ones(4), torch.ones(1 << 20)
         for tensor in [small] * 3000 + [large] * 2 + [small] * 3000:
             dist.all_reduce(tensor, group=alone)

@@ -4,26 +4,27 @@ Nothing here imports torch before the job has.
 """
 
 from exporter.probes.torch_api.control import open_control_socket
+from exporter.probes.torch_api.cuda import (
+    capture_test,
+    current_stream,
+    device_uuid,
+    free_memory,
+    mark_stream,
+    most_used_device,
+    use_device,
+    uses_cuda,
+)
+from exporter.probes.torch_api.direct_calls import watch_direct_calls
 from exporter.probes.torch_api.features import features
 from exporter.probes.torch_api.operations import (
-    Status,
     add_hooks,
-    backward_code,
-    barrier_is_on_cpu,
-    classic_nccl_status,
-    device_durations,
     failure,
-    flight_record,
     has_hooks,
-    hook_op_reader,
-    hook_tensors,
+    hook_reader,
     intercept_operators,
-    is_capturing,
     remove_hooks,
     result_future,
-    sequence_number,
-    status_key,
-    watch_all_reduce,
+    sequence_reader,
     watch_coalescing,
     watch_waits,
 )
@@ -32,6 +33,14 @@ from exporter.probes.torch_api.patches import (
     hide_from_compiler,
     is_torch_file,
     keep_forever,
+)
+from exporter.probes.torch_api.recorders import (
+    classic_flight_record,
+    classic_status,
+    flight_record,
+    nccl_setting,
+    timed_entries,
+    turn_recorder_on,
 )
 from exporter.probes.torch_api.training import (
     is_loader_worker,
@@ -43,7 +52,7 @@ from exporter.probes.torch_api.training import (
 )
 from exporter.probes.torch_api.world import (
     GroupPlan,
-    backends,
+    device_backend,
     existing_groups,
     group_name,
     group_registry,
@@ -52,43 +61,13 @@ from exporter.probes.torch_api.world import (
 )
 
 __all__ = [
-    "GroupPlan",
-    "Patches",
-    "Status",
-    "add_hooks",
-    "backends",
-    "backward_code",
-    "barrier_is_on_cpu",
-    "classic_nccl_status",
-    "device_durations",
-    "existing_groups",
-    "failure",
-    "features",
-    "flight_record",
-    "group_name",
-    "group_registry",
-    "has_hooks",
-    "hide_from_compiler",
-    "hook_op_reader",
-    "hook_tensors",
-    "intercept_operators",
-    "is_capturing",
-    "is_loader_worker",
-    "is_torch_file",
-    "keep_forever",
-    "open_control_socket",
-    "own_rank",
-    "remove_hooks",
-    "result_future",
-    "sequence_number",
-    "spawn_index",
-    "status_key",
-    "watch_all_reduce",
-    "watch_coalescing",
-    "watch_graphs",
-    "watch_groups",
-    "watch_optimizers",
-    "watch_scalers",
-    "watch_spawn",
+    "GroupPlan", "Patches", "add_hooks", "capture_test", "classic_flight_record", "classic_status",
+    "current_stream", "device_backend", "device_uuid", "existing_groups", "failure", "features",
+    "flight_record", "free_memory", "group_name", "group_registry", "has_hooks",
+    "hide_from_compiler", "hook_reader", "intercept_operators", "is_loader_worker", "is_torch_file",
+    "keep_forever", "mark_stream", "most_used_device", "nccl_setting", "open_control_socket",
+    "own_rank", "remove_hooks", "result_future", "sequence_reader", "spawn_index", "timed_entries",
+    "turn_recorder_on", "use_device", "uses_cuda", "watch_coalescing", "watch_direct_calls",
+    "watch_graphs", "watch_groups", "watch_optimizers", "watch_scalers", "watch_spawn",
     "watch_waits",
 ]  # fmt: skip

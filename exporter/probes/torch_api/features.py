@@ -1,9 +1,8 @@
 """What this torch lets us do, in words."""
 
-import os
-
 from exporter.probes.torch_api.operations import has_hooks
 from exporter.probes.torch_api.patches import c10d, native, torch
+from exporter.probes.torch_api.recorders import nccl_setting
 
 
 def features() -> list[tuple[bool, str]]:
@@ -30,7 +29,7 @@ def features() -> list[tuple[bool, str]]:
     ):
         found.append((works, if_so if works else if_not))
     if torch().distributed.is_nccl_available():
-        timed = os.environ.get("TORCH_NCCL_ENABLE_TIMING", "0") != "0"
+        timed = nccl_setting("ENABLE_TIMING")
         advice = "are timed" if timed else "are timed only with TORCH_NCCL_ENABLE_TIMING=1"
         found.append((True, f"has NCCL; its collectives on the GPU {advice}"))
     return found

@@ -1,17 +1,13 @@
 """Collectives: the hooks and operators that they pass, and what says that they have ended."""
 
-import contextlib
-import inspect
-import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from operator import attrgetter
-from threading import get_ident
-from typing import Any, NamedTuple, Protocol
+from types import FrameType
+from typing import Any, Protocol
 
 from exporter import board
-from exporter.probes.torch_api.patches import Function, Patches, c10d, native, torch
+from exporter.probes.torch_api.patches import Function, Patches, native, torch
 
 _HOOK_ID = 0x68616E67
 # The first that fits names the op, in a hook's, an operator's or the recorder's spelling.
@@ -23,25 +19,23 @@ _ROOTS = ("root_rank", "dst", "src")
 _SIZED_BY_OUTPUT = (board.ALL_GATHER, board.SCATTER, board.RECV)
 
 
-class Status(NamedTuple):
-    enqueued: int
-    started: int
-    completed: int
-
-
 class Observer(Protocol):
+    """Is told of one process group's calls. `begin` gives a call, and what is to follow it."""
+
+    direct: Any
+
     def begin(
-        self, op: int, tensors: Sequence[Any], root: int, is_async: bool, on_cpu: bool
-    ) -> None: ...
-    def end(self, work: Any) -> None: ...
-    def raised(self, error: BaseException) -> None: ...
+        self, op: int, tensors: Sequence[Any], root: int, on_cpu: bool, caller: FrameType | None
+    ) -> tuple[Any, Any] | None: ...
+    def raised(self, call: Any, error: BaseException) -> None: ...
+    def fault(self, error: Exception) -> None: ...
 
 
 Find = Callable[[str], Observer | None]  # by torch's name for the group
-Recorded = Callable[[], int]  # the thread whose call is on the board already
+HookReader = Callable[[Any], tuple[int, Sequence[Any], int, bool, bool] | None]
 
 
-def _op(spelling: str) -> int | None:
+def op_named(spelling: str) -> int | None:
     plain = spelling.lower().replace("_", "")
     return next((op for name, op in _FAMILIES if plain.startswith(name)), None)
 
@@ -62,39 +56,33 @@ def remove_hooks(process_group: Any) -> None:
 
 
 @cache
-def hook_op_reader() -> Callable[[Any], int | None]:
-    ops = {each.value: _op(name) for name, each in native().HookOpName.__members__.items()}
-    return lambda args: ops[args.name.value]
+def hook_reader() -> HookReader:
+    """From a hook's arguments: op, sized tensors, root, whether on the CPU, whether async."""
+    ops = {each.value: op_named(name) for name, each in native().HookOpName.__members__.items()}
+
+    def read(args: Any) -> tuple[int, Sequence[Any], int, bool, bool] | None:
+        if (op := ops[args.name.value]) is None:
+            return None
+        tensors = args.output_tensors if op in _SIZED_BY_OUTPUT else args.input_tensors
+        on_cpu = not tensors and _barrier_is_on_cpu(args)
+        return op, tensors, args.root, on_cpu, args.async_op or op <= board.RECV
+
+    return read
 
 
-def hook_tensors(op: int, args: Any) -> Any:
-    """Those whose total size all members must agree on."""
-    return args.output_tensors if op in _SIZED_BY_OUTPUT else args.input_tensors
-
-
-def backward_code() -> Any:
-    """The code of the innermost frame while autograd's C++ runs."""
-    try:
-        return torch().autograd.graph._engine_run_backward.__code__
-    except AttributeError:
-        return None
-
-
-def barrier_is_on_cpu(args: Any) -> bool:
+def _barrier_is_on_cpu(args: Any) -> bool:
     device = getattr(args, "device", None)
     return not torch().cuda.is_initialized() if device is None else bool(device.type == "cpu")
 
 
-def intercept_operators(
-    patches: Patches, find: Find, recorded: Recorded, fault: Callable[[str, Exception], None]
-) -> None:
+def intercept_operators(patches: Patches, find: Find) -> None:
     """Put a kernel before each c10d operator that passes no hook: all of them on an older torch."""
     library = torch().library.Library("c10d", "IMPL")
     patches.on_undo(library._destroy)
     names = ["monitored_barrier_"] if has_hooks() else _OPERATORS
     for name in names:
-        if (op := _op(name)) is not None and hasattr(torch().ops.c10d, name):
-            kernel = _kernel(getattr(torch().ops.c10d, name).default, op, find, recorded, fault)
+        if (op := op_named(name)) is not None and hasattr(torch().ops.c10d, name):
+            kernel = _kernel(getattr(torch().ops.c10d, name).default, op, find)
             library.impl(name, kernel, "BackendSelect", with_keyset=True)
 
 
@@ -107,9 +95,7 @@ _OPERATORS = (
 )  # fmt: skip
 
 
-def _kernel(
-    operator: Any, op: int, find: Find, recorded: Recorded, fault: Callable[..., None]
-) -> Function:
+def _kernel(operator: Any, op: int, find: Find) -> Function:
     names = [argument.name for argument in operator._schema.arguments]
     group_at = names.index("process_group")
     # Outputs come before inputs; these are the tensors whose size the members must agree on.
@@ -122,32 +108,33 @@ def _kernel(
     redispatch = operator._handle.redispatch_boxed
 
     def kernel(keyset: Any, *args: Any) -> Any:
-        if get_ident() == recorded():
-            return redispatch(keyset.remove(backend_select), *args)
-        observer = None
+        observer = begun = None
         try:
             if observer := find(unbox_group(args[group_at]).group_name):
-                observer.begin(
+                begun = observer.begin(
                     op,
                     () if is_barrier else _flat(args[tensors_at]),
                     -1 if root_at is None else args[root_at],
-                    args[async_at] if async_at < len(args) else True,
                     is_barrier and args[0].is_cpu,
+                    sys._getframe().f_back,
                 )
         except Exception as error:
-            fault("collectives", error)
+            if observer:
+                observer.fault(error)
+        if observer is None or begun is None:
+            return redispatch(keyset.remove(backend_select), *args)
+        call, follower = begun
         try:
             result = redispatch(keyset.remove(backend_select), *args)
         except BaseException as error:
-            if observer:
-                observer.raised(error)
+            observer.raised(call, error)
             raise
         try:
-            if observer:
-                work = result[-1] if isinstance(result, tuple) else result
-                observer.end(None if work is None else unbox_work(work))
+            work = result[-1] if isinstance(result, tuple) else result
+            is_async = args[async_at] if async_at < len(args) else True
+            follower.follow(call, None if work is None else unbox_work(work), is_async)
         except Exception as error:
-            fault("collectives", error)
+            observer.fault(error)
         return result
 
     return kernel
@@ -163,21 +150,6 @@ def _flat(tensors: Any) -> Sequence[Any]:
 
 def watch_waits(patches: Patches, wrap: Callable[[Function], Function]) -> None:
     patches.wrap(native().Work, "wait", wrap)
-
-
-def watch_all_reduce(
-    patches: Patches, wrap: Callable[[Function, type, Function], Function]
-) -> None:
-    """`wrap` also gets a function that tells, from a call's options, whether it may not block."""
-    public = getattr(inspect.unwrap(c10d().all_reduce), "__code__", None)
-
-    def caller_is_async(_: Any) -> Any:
-        caller = sys._getframe(2)
-        return caller.f_code is not public or caller.f_locals["async_op"]
-
-    says_so = hasattr(native().AllreduceOptions, "asyncOp")
-    plain_tensor, is_async = torch().Tensor, attrgetter("asyncOp") if says_so else caller_is_async
-    patches.wrap(native().ProcessGroup, "allreduce", lambda old: wrap(old, plain_tensor, is_async))
 
 
 def watch_coalescing(
@@ -235,48 +207,6 @@ def failure(ended: Any) -> str:
     return codes.get(value, "") if isinstance(value, int) else ""
 
 
-def is_capturing() -> bool:
-    cuda = torch().cuda
-    return bool(cuda.is_initialized() and cuda.is_current_stream_capturing())
-
-
-def status_key(backend: Any) -> str | None:
-    """Classic NCCL's key in the recorder's status. Only there does a synchronous call need it."""
-    is_classic = backend.name() == "nccl" and hasattr(backend, "uid")
-    return str(backend.uid) if is_classic and hasattr(native(), "_dump_nccl_trace_json") else None
-
-
-def sequence_number(backend: Any) -> int:
-    return int(backend._get_sequence_number_for_group())
-
-
-def classic_nccl_status() -> dict[str, Status]:
-    """Without entries, this dump makes no CUDA call."""
-    statuses = json.loads(native()._dump_nccl_trace_json(False)).get("pg_status", {})
-    return {
-        key: Status(*(int(status[f"last_{name}_collective"]) for name in Status._fields))
-        for key, status in statuses.items()
-    }
-
-
-def flight_record() -> Any:
-    """Without stacks, whose symbolising has hung jobs. Classic NCCL's is not read from here."""
-    dump = getattr(native(), "_dump_fr_trace_json", None)
-    if dump is None:
-        return None
-    with contextlib.suppress(TypeError):  # this torch has only one recorder
-        if (record := json.loads(dump(True, False, "nccl2"))).get("entries"):
-            return record
-    return json.loads(dump(True, False))
-
-
-def device_durations(classic: bool) -> Iterator[tuple[int, str, int, float]]:
-    """The record number, group name, op and seconds of each timed entry."""
-    if classic:
-        dump = native()._dump_nccl_trace_json(True)
-    else:
-        dump = native()._dump_fr_trace_json(True, False, "nccl2")
-    for entry in json.loads(dump).get("entries", ()):
-        op = _op(entry["profiling_name"].partition(":")[2])
-        if op is not None and "duration_ms" in entry:
-            yield entry["record_id"], entry["process_group"][0], op, entry["duration_ms"] / 1000
+def sequence_reader(backend: Any) -> Callable[[], int]:
+    """The backend's own number for its last collective."""
+    return backend._get_sequence_number_for_group  # type: ignore[no-any-return]

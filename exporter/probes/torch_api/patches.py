@@ -33,6 +33,8 @@ def keep_forever(thing: object) -> None:
 
 
 class Patches:
+    """A set of changes to torch that are undone together."""
+
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
 
@@ -57,14 +59,19 @@ class Patches:
 
 def hide_from_compiler(package: str) -> None:
     """Dynamo compiles any Python frame that starts inside a compiled region, our hooks included."""
-    frames = torch()._C._dynamo.eval_frame
     modules = [each for name, each in list(sys.modules.items()) if name.startswith(f"{package}.")]
     for code in (code for module in modules for code in _own_code(module, module.__name__)):
-        if hasattr(frames, "set_code_exec_strategy"):
-            skip = frames._FrameAction.SKIP
-            frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
-        else:
-            frames.skip_code(code)
+        hide_code(code)
+
+
+def hide_code(code: CodeType) -> CodeType:
+    frames = torch()._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+    else:
+        frames.skip_code(code)
+    return code
 
 
 def _own_code(owner: ModuleType | type, module: str) -> Iterator[CodeType]:

@@ -65,9 +65,34 @@ def watch_scalers(patches: Patches, progress: Signal) -> None:
     patches.wrap(torch().amp.GradScaler, "update", _calling_first(progress))
 
 
-def watch_graphs(patches: Patches, before_capture: Signal, progress: Signal) -> None:
-    """A replayed graph passes no hook, though it may hold a whole step."""
-    patches.wrap(torch().cuda.CUDAGraph, "capture_begin", _calling_first(before_capture))
+def watch_graphs(
+    patches: Patches, begins: Callable[[Any], None], ends: Callable[[Any], None], progress: Signal
+) -> None:
+    """`begins` and `ends` get a graph that is being captured."""
+
+    def wrap_begin(original: Function) -> Function:
+        def capture_begin(self: Any, *args: Any, **kwargs: Any) -> Any:
+            begins(self)
+            try:
+                return original(self, *args, **kwargs)
+            except BaseException:
+                ends(self)
+                raise
+
+        return capture_begin
+
+    def wrap_end(original: Function) -> Function:
+        def capture_end(self: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return original(self, *args, **kwargs)
+            finally:
+                ends(self)
+
+        return capture_end
+
+    patches.wrap(torch().cuda.CUDAGraph, "capture_begin", wrap_begin)
+    patches.wrap(torch().cuda.CUDAGraph, "capture_end", wrap_end)
+    # A replayed graph passes no hook, though it may hold a whole step.
     patches.wrap(torch().cuda.CUDAGraph, "replay", _calling_first(progress))
 
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, Protocol
 from exporter.identity import Rendezvous
 from exporter.probes.torch_api.patches import Function, Patches, c10d, torch
 
-_HOST_BACKENDS = ("gloo", "mpi")
-
 
 class KnownGroup(NamedTuple):
+    """A group that torch has made already."""
+
     process_group: Any
     name: str
     kind: str
@@ -37,6 +37,8 @@ class GroupPlan(NamedTuple):
 
 
 class Listener(Protocol):
+    """Is told of groups as they are made and destroyed."""
+
     def meeting(
         self, url: str, rank: int, size: int, timeout: timedelta | None
     ) -> AbstractContextManager[None]: ...
@@ -72,17 +74,13 @@ def existing_groups() -> Iterator[KnownGroup]:
         )  # fmt: skip
 
 
-def backends(process_group: Any) -> tuple[bool, Any]:
-    """Whether CPU tensors go to a host backend, and the backend that queues on a device, if any."""
-    cpu_is_host, device_backend = False, None
+def device_backend(process_group: Any) -> tuple[Any, bool]:
+    """The backend for tensors on a device, if any, and whether torch's debug wrapper is on it."""
     for device in process_group._device_types:
-        backend = process_group._get_backend(device)
-        backend = getattr(backend, "wrapped_pg", backend)
-        if backend.name() in _HOST_BACKENDS or backend.name().startswith("fake"):
-            cpu_is_host |= device.type == "cpu"
-        else:
-            device_backend = backend
-    return cpu_is_host, device_backend
+        if device.type != "cpu":
+            backend = process_group._get_backend(device)
+            return getattr(backend, "wrapped_pg", backend), hasattr(backend, "wrapped_pg")
+    return None, False
 
 
 def watch_groups(patches: Patches, listener: Listener) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from exporter import board
@@ -14,10 +14,13 @@ from exporter.ranges import parse_ranks
 from exporter.settings import Settings
 
 _MAX_CACHED_STACKS = 256
+_STARTED = {board.STARTED: True, board.NOT_STARTED: False}
 
 
 @dataclass(frozen=True)
 class GroupFacts:
+    """What a rank has published about one of its groups."""
+
     number: int
     slot: int
     name: str
@@ -43,6 +46,7 @@ class Facts:
     interactive: bool = False
     torch: str = ""
     stdlib: str = ""
+    gpu: str = ""  # its UUID
     control: int | None = None  # its descriptor for torch's control socket
     handlers: tuple[str, ...] = ()
     groups: tuple[GroupFacts, ...] = ()
@@ -56,11 +60,15 @@ class Facts:
 
 
 class Entry(NamedTuple):
+    """An operation, and the record that it was read from."""
+
     operation: Operation
     record: Record
 
 
 class Reader:
+    """Reads one rank's board into the model's types."""
+
     def __init__(self, descriptor: int) -> None:
         """Raises ValueError unless this is the board of a rank."""
         self.board = board.Board(descriptor)
@@ -125,34 +133,14 @@ class Reader:
         states = self.cells[board.RING : board.RING_END : board.RECORD_CELLS].tolist()
         names = {group.number: group.name for group in self.facts.groups}
         now, found = time.monotonic(), []
-        last_step_at = self.board.reals[board.LAST_STEP_AT]
         for index, state in enumerate(states):
             if lowest_state <= state <= highest_state:
                 offset = 8 * board.RING + index * board.RECORD.size
                 record = Record._make(board.RECORD.unpack_from(self.board.memory, offset))
                 sound = 0 <= record.op < len(board.OPS) and 0 < record.issued_at < now + 60
-                if not (sound and record.state == state and record.group in names):
-                    continue
-                if state == board.BUCKET and record.issued_at < last_step_at:
-                    record = record._replace(state=board.DONE)  # DDP has waited for it
-                if record.state >= lowest_state:
+                if sound and record.state == state and record.group in names:
                     found.append(Entry(self._operation(record, names[record.group], now), record))
         return sorted(found, key=lambda entry: entry.record.issued_at)
-
-    def history(self) -> list[Entry]:
-        """Oldest first. Repeats of a call get the age of the last, and as many as fill the ring."""
-        found, room = [], board.RING_RECORDS
-        for entry in reversed(self.entries(board.DONE)):
-            found.append(entry)
-            if (first := entry.record.first_seq) > 0:
-                seqs = range(entry.record.seq - 1, first - 1, -1)[:room]
-                room -= len(seqs)
-                for seq in seqs:
-                    record = entry.record._replace(state=board.DONE, seq=seq, stack=0, error=0)
-                    found.append(
-                        Entry(replace(entry.operation, seq=seq, stack=(), error=""), record)
-                    )
-        return found[::-1]
 
     def threads(self) -> list[Thread]:
         """As the rank's own thread last saw them."""
@@ -168,10 +156,11 @@ class Reader:
             op=board.OPS[record.op],
             seq=record.seq,
             dtype=dtypes[record.dtype] if 0 <= record.dtype < len(dtypes) else "",
-            size=record.size if record.size >= 0 else None,
+            size=record.size if record.size >= 0 and record.op != board.ALL_TO_ALL else None,
             root=record.root if record.root >= 0 else None,
             age=round(max(now - record.issued_at, 0.0), 6),
-            started=False if record.state == board.NOT_STARTED else None,
+            started=_STARTED.get(record.state),
+            on_device=bool(record.on_device),
             stack=self.stack(record.stack),
             exception=str(self.board.fetch(record.exception) or ""),
             error=str(self.board.fetch(record.error) or "failed") * (record.state == board.FAILED),

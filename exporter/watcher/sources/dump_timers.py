@@ -10,6 +10,8 @@ from exporter.model.snapshots import WaitCounter
 
 
 class Timers:
+    """Counts and times the dumps of one rank, unfinished ones included."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._calls: Counter[str] = Counter()

@@ -11,6 +11,8 @@ _MOST_DESCENDANTS = 1024
 
 
 class Process(NamedTuple):
+    """One line of /proc/PID/stat."""
+
     pid: int
     name: str
     state: str

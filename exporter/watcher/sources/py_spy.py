@@ -23,7 +23,7 @@ LOST = "stacks of child processes, of stopped ranks and of ranks that hold the G
 
 
 class DumpError(Exception):
-    pass
+    """py-spy gave no stacks. The message says why."""
 
 
 class Unavailable(DumpError):

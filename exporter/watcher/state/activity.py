@@ -17,6 +17,8 @@ _WINDOW = 5.0
 
 
 class Usage(NamedTuple):
+    """Running totals for a process and its descendants."""
+
     at: float
     cpu: float
     file_bytes: int
@@ -25,6 +27,8 @@ class Usage(NamedTuple):
 
 
 class Work(NamedTuple):
+    """The kinds of work that are going on."""
+
     computing: bool = False
     on_files: bool = False
     on_sockets: bool = False
@@ -34,17 +38,21 @@ def judge(samples: Collection[Usage]) -> Work:
     """From two or more samples, oldest first."""
     *earlier, last = samples
 
-    def is_real(field: int, rate: float) -> bool:
+    def is_real(total: str, rate: float) -> bool:
         return all(
-            last[field] - since[field] >= rate * (last.at - since.at)
+            getattr(last, total) - getattr(since, total) >= rate * (last.at - since.at)
             for since in (earlier[0], earlier[-1])
         )
 
-    computing = is_real(1, CPU_SHARE) or is_real(4, RUNNABLE_SHARE)
-    return Work(computing, is_real(2, BYTES_A_SECOND), is_real(3, BYTES_A_SECOND))
+    computing = is_real("cpu", CPU_SHARE) or is_real("runnable", RUNNABLE_SHARE)
+    return Work(
+        computing, is_real("file_bytes", BYTES_A_SECOND), is_real("socket_bytes", BYTES_A_SECOND)
+    )
 
 
 class Activity:
+    """Samples one rank's usage while it makes no progress."""
+
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._samples: deque[Usage] = deque()

@@ -12,6 +12,8 @@ from exporter.watcher.state.world import World, WorldKey
 
 
 class Membership:
+    """Every process that this watcher knows, and the world that each belongs to."""
+
     def __init__(self) -> None:
         self.trackers: dict[int, Tracker] = {}  # by pid
         self.worlds: dict[WorldKey, World] = {}

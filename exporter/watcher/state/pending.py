@@ -2,7 +2,7 @@
 
 import linecache
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from exporter import board
@@ -10,20 +10,15 @@ from exporter.diagnosis.stacks import in_torch_wait
 from exporter.model.snapshots import Operation, Stack
 from exporter.watcher.sources.board_reader import Entry
 
-# Calls that spin until the device has caught up. Being native, they show only in the source line.
-_DEVICE_WAIT = re.compile(r"\.(item|cpu|tolist|numpy|nonzero|synchronize)\(")
 PROMPT = re.compile(r"(?<![\w.])input\(")
 _OPERATOR_CALLS = ("/torch/_ops.py", "/_functional_collectives.py")
 
 
-def with_live_stacks(entries: Sequence[Entry], stacks: Mapping[int, Stack]) -> list[Entry]:
-    """A blocking call may have had no stack taken at issue; its thread is still inside it."""
-    return [
-        Entry(replace(operation, stack=stacks.get(record.thread, ())), record)
-        if record.state == board.AWAITED and not operation.stack
-        else Entry(operation, record)
-        for operation, record in entries
-    ]
+def behind_other_work(entry: Entry) -> Entry:
+    """A GPU that computes has not got to its collectives, unless it is known to have."""
+    if not entry.operation.on_device or entry.operation.started:
+        return entry
+    return Entry(replace(entry.operation, started=False), entry.record)
 
 
 def is_background(record: board.Record, training_thread: int, last_step_at: float) -> bool:
@@ -41,10 +36,8 @@ def holding(entries: Sequence[Entry], stack: Stack) -> tuple[Operation, ...]:
     candidates = []
     for entry in entries:
         record = entry.record
-        if record.state == board.UNTOLD and not (in_operator and record.seq > 0):
+        if record.state == board.UNTOLD and not (in_operator and entry.operation.is_collective):
             continue  # it may have ended long ago
-        if record.is_unread_bucket:
-            continue  # it is brand new, or the rank holds the GIL, which DDP's wait does not
         candidates.append(entry)
     awaited = [entry for entry in candidates if entry.record.state == board.AWAITED]
     groups = {
@@ -64,12 +57,8 @@ def holding(entries: Sequence[Entry], stack: Stack) -> tuple[Operation, ...]:
 def is_blocked(entries: Sequence[Entry], stack: Stack, training_thread: int) -> bool:
     """Whether the training thread is inside a wait, so that its CPU time is only spinning."""
     records = [entry.record for entry in entries]
-    if any(r.state == board.AWAITED and r.thread == training_thread for r in records):
-        return True
-    if in_torch_wait(stack):
-        return True
-    on_device = any(record.state >= board.QUEUED for record in records)
-    return on_device and bool(stack and _DEVICE_WAIT.search(source_line(stack)))
+    awaited = any(r.state == board.AWAITED and r.thread == training_thread for r in records)
+    return awaited or in_torch_wait(stack)
 
 
 def source_line(stack: Stack) -> str:

@@ -14,7 +14,7 @@ from exporter.watcher.sources import procfs
 from exporter.watcher.sources.board_reader import Entry, Reader
 from exporter.watcher.sources.dump_timers import Timers
 from exporter.watcher.sources.torch_handlers import TorchCounters
-from exporter.watcher.state import pending
+from exporter.watcher.state import handover, pending
 from exporter.watcher.state.activity import Activity, Work
 
 RUNNING_FOR = 0.9  # after its last progress, a rank is not looked at for this long
@@ -24,6 +24,8 @@ _PENDING_KEPT = 64
 
 
 class Tracker:
+    """Follows one rank from tick to tick."""
+
     def __init__(self, reader: Reader, process: procfs.Process, stderr: int | None, now: float):
         self.reader, self.process, self.stderr = reader, process, stderr
         self.pid, self._cells = process.pid, reader.cells
@@ -37,6 +39,7 @@ class Tracker:
         self.left = False  # it lives on, but is not to be watched
         self.cancelled = False
         self.paused_by_us = False
+        self.gpu_works = False
         self.worked = False  # during the present stall
         self.marks: set[str] = set()  # the dumps that the present stall has had
         self.trace_id = ""
@@ -54,6 +57,9 @@ class Tracker:
         self._children: tuple[Child, ...] = ()
         self._beat, self._beat_at = 0, now
         self._glanced_at, self._stacks_given = -1.0, self._cells[board.STACKS_WANTED]
+        self.inherited = handover.take(reader.board)
+        if self.inherited and self.inherited.progress == self.progress:
+            self._resume(self.inherited, now)
 
     @property
     def gone(self) -> bool:
@@ -155,7 +161,7 @@ class Tracker:
         return pending.holding(self._entries, self.stack)
 
     def history(self) -> tuple[Operation, ...]:
-        return tuple(entry.operation for entry in self._with_stacks(self.reader.history()))
+        return tuple(entry.operation for entry in self.reader.entries(board.DONE))
 
     def may_miss_completions(self, now: float) -> bool:
         """Its own thread cannot run to record them."""
@@ -172,11 +178,21 @@ class Tracker:
             self._entries = kept
             self._classify(now, fresh=False)
 
+    def hand_over(self, now: float, pauses: dict[str, float]) -> None:
+        stalled, quiet = now - self.progress_at, now - self.quiet_at
+        clocks = handover.Handover(self.progress, self.state, stalled, quiet, pauses)
+        handover.leave(self.reader.board, clocks)
+
     def close_stderr(self) -> None:
         if self.stderr is not None:
             with contextlib.suppress(OSError):
                 os.close(self.stderr)
         self.stderr = None
+
+    def _resume(self, left: handover.Handover, now: float) -> None:
+        self.progress_at, self.quiet_at = now - left.stalled, now - left.quiet
+        if left.state != "waiting":  # its waits are read anew, and must not look like new ones
+            self.state = left.state
 
     def _training(self, threads: Sequence[Thread]) -> Thread:
         """The thread that made the last step or, if that has ended, the main one."""
@@ -222,7 +238,7 @@ class Tracker:
             if now - self.progress_at >= RUNNING_FOR:
                 self._glance(now)
                 fresh = self._activity.sample(now, other_ranks, tcp_bytes)
-                self._entries = self._with_stacks(self.reader.entries(board.IN_FLIGHT))
+                self._entries = self.reader.entries(board.IN_FLIGHT)
                 self._classify(now, fresh)
 
     def _ended(self, wait_status: int | None, now: float) -> None:
@@ -241,7 +257,7 @@ class Tracker:
         if self.state != state:
             self.state, self.quiet_at, self._waits, self._computing = state, now, (), False
             self._threads, self._children = [], ()
-        self._entries = self._with_stacks(self.reader.entries(board.IN_FLIGHT))
+        self._entries = self.reader.entries(board.IN_FLIGHT)
 
     def _glance(self, now: float) -> None:
         """Stacks from the rank's own thread cost next to nothing, so we keep them fresh."""
@@ -252,28 +268,30 @@ class Tracker:
             self._glanced_at = now
             self.ask_for_stacks()
 
-    def _with_stacks(self, entries: list[Entry]) -> list[Entry]:
-        return pending.with_live_stacks(entries, {t.ident: t.stack for t in self._threads})
-
     def _classify(self, now: float, fresh: bool) -> None:
         work, stack, thread = self._activity.work, self.stack, self._training_thread
+        if self.gpu_works:
+            self._entries = list(map(pending.behind_other_work, self._entries))
         last_step_at = self.reader.board.reals[board.LAST_STEP_AT]
         waits = pending.holding(
             [e for e in self._entries if not pending.is_background(e.record, thread, last_step_at)],
             stack,
         )
         behind_device = bool(waits) and all(wait.started is False for wait in waits)
-        self._waits = () if behind_device else waits
+        self._waits = () if behind_device or self.gpu_works else waits
         waited_in = [(wait.group, wait.seq, wait.op, wait.root) for wait in self._waits]
         if waited_in and waited_in != self._waited_in and self.state != "running":
             self.quiet_at = now
         self._waited_in = waited_in or self._waited_in
         seen = work or Work()
+        held_up = self._cells[board.STREAM_HELD_UP]
+        blocked = held_up or pending.is_blocked(self._entries, stack, thread)
         self._computing = bool(self._waits) and (
-            seen.on_sockets
-            or (any(work or (True,)) and not pending.is_blocked(self._entries, stack, thread))
+            seen.on_sockets or (any(work or (True,)) and not blocked)
         )
-        if self._waits:
+        if self.gpu_works:
+            self.state, at_work = "busy", True
+        elif self._waits:
             self.state, at_work = "waiting", seen.on_sockets
         elif work is None:
             return

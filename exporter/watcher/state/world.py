@@ -17,6 +17,8 @@ _HISTORY_AFTER = 1.5  # seconds of quiet, before which no verdict is due
 
 
 class WorldKey(NamedTuple):
+    """What the ranks of one world have in common."""
+
     run: str
     world: str
     attempt: int
@@ -32,6 +34,8 @@ class _Pause:
 
 
 class World:
+    """Updates its ranks together, and diagnoses them once one has stopped progressing."""
+
     def __init__(self, key: WorldKey, size: int, limits: Limits) -> None:
         self.key, self.size, self._limits = key, size, limits
         self.trackers: dict[int, Tracker] = {}
@@ -54,6 +58,9 @@ class World:
     def update(self, now: float, tcp_bytes: Callable[[], Mapping[int, int]]) -> None:
         pids = {tracker.pid for tracker in self.trackers.values()}
         for tracker in self.trackers.values():
+            if tracker.inherited:
+                self._limits.remember(tracker.inherited.pauses)
+                tracker.inherited = None
             tracker.update(now, pids, tcp_bytes)
         self.ranks, self.finding = [], None
         if any(tracker.state != "running" for tracker in self.live):
@@ -62,6 +69,8 @@ class World:
                 self.ranks = self._with_history(now)
             self.finding = diagnose(self.ranks)
         self._learn()
+        for tracker in self.live:
+            tracker.hand_over(now, self._limits.pauses)
 
     def snapshots(self, now: float) -> list[Rank]:
         trackers = [tracker for _, tracker in sorted(self.trackers.items())]

@@ -1,0 +1,157 @@
+"""The hot path: writes each operation's issue and end to the board."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle
+from threading import get_ident
+from time import monotonic
+from types import FrameType
+from typing import Any
+
+from exporter import board
+from exporter.board import (
+    AWAITED,
+    BUCKETS,
+    DONE,
+    IN_FLIGHT,
+    INIT,
+    ISSUED,
+    PROGRESS,
+    RECORD_CELLS,
+    RECV,
+    RING,
+    RING_END,
+    SUMS,
+)
+from exporter.probes.board_writer import BoardWriter, describe
+from exporter.probes.frames import CallStacks, handled_exception
+
+_pack_record = board.RECORD.pack_into
+_ERROR, _GROUP, _STACK = map(board.Record._fields.index, ("error", "group", "stack"))
+_RECORDS_TRIED = 64
+
+
+class Group:
+    """A process group's place on the board."""
+
+    def __init__(self, number: int, slot: int, name: str, members: Sequence[int]) -> None:
+        self.number, self.slot, self.name, self.members = number, slot, name, members
+        self.base = board.GROUPS + slot * board.GROUP_CELLS  # 0 once it has been destroyed
+        self.histograms = [0] * (2 * len(board.OPS))  # their cells, once used
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One operation, from its issue until we have seen it end."""
+
+    record: int  # its first cell in the ring, which holds its state
+    group: Group
+    op: int
+    seq: int
+    issued_at: float
+    dtype: Any
+    size: int
+    # What a device backend learns its end from.
+    result: Any = None  # a future that holds no tensor
+    probe: Any = None  # a function that asks the device
+    backend_seq: int = 0
+    timed_from: float = 0.0  # 0 unless it is one of those whose latency is measured
+    ended_at: float = 0.0  # if its host has waited for it
+    held_bytes: int = 0  # of the tensors that `probe` keeps alive
+
+
+class CallLog:
+    """The board's ring of operations, and the counters and histograms that go with it."""
+
+    def __init__(self, writer: BoardWriter) -> None:
+        self.writer = writer
+        self.cells, self.reals, self._memory = writer.cells, writer.reals, writer.board.memory
+        self._capture = CallStacks(writer.board).capture
+        self._dtypes: dict[Any, int] = {None: 0}
+        self._records = cycle(range(RING, RING_END, RECORD_CELLS))
+        self.last_issue = 0.0
+
+    def issue(
+        self, group: Group, op: int, dtype: Any, size: int, root: int, on_device: bool,
+        caller: FrameType | None,
+    ) -> Call:  # fmt: skip
+        # No call or loop comes between reading and writing a cell, so the GIL makes that atomic.
+        now = self.last_issue = monotonic()
+        cells, base, thread = self.cells, group.base, get_ident()
+        if op >= INIT:
+            seq = board.SET_UP_SEQ
+        else:
+            cells[base + ISSUED] += 1
+            if op > RECV:
+                seq = cells[base] = cells[base] + 1
+            else:
+                seq = board.TRANSFER_SEQ
+        at = next(self._records)
+        if cells[at] >= IN_FLIGHT:
+            at = self._free_record()
+        handled = handled_exception()
+        _pack_record(
+            self._memory, at * 8, AWAITED, 0, group.number, op, seq, on_device,
+            self._dtypes.get(dtype) or self._add_dtype(dtype), size,
+            group.members[root] if 0 <= root < len(group.members) else -1,
+            self._capture(caller, thread),
+            0 if handled is None else self.writer.board.store(describe(handled)), thread, now,
+        )  # fmt: skip
+        return Call(at, group, op, seq, now, dtype, size)
+
+    def complete(self, call: Call, seconds: float | None = None) -> None:
+        """`seconds` is its latency, unless it has ended just now."""
+        if seconds is None:
+            seconds = monotonic() - call.issued_at
+        cells, group = self.cells, call.group
+        cells[call.record] = DONE
+        cells[PROGRESS] += 1
+        if call.op < INIT and group.base:
+            cell = group.histograms[call.op] or self.histogram(group, call.op)
+            cell += bisect_left(BUCKETS, seconds)
+            self.reals[cell + SUMS] += seconds
+            cells[cell] += 1
+
+    def fail(self, call: Call, reason: str) -> None:
+        self.cells[call.record + _ERROR] = self.writer.board.store(reason)
+        self.cells[call.record] = board.FAILED
+        self.cells[board.FAILURES] += 1
+
+    def retract(self, call: Call) -> None:
+        """The backend refused the call, so it took no position in its group."""
+        self.cells[call.record] = 0
+        if call.op < INIT and call.group.base:
+            self.cells[call.group.base + board.POSITION] -= call.op > RECV
+
+    def stack(self, call: Call) -> list[list[Any]]:
+        """The file, line and function of each frame that issued it."""
+        return self.writer.board.fetch(self.cells[call.record + _STACK]) or []
+
+    def drop_pending(self, group: Group) -> None:
+        owners = self.cells[RING + _GROUP : RING_END : RECORD_CELLS].tolist()
+        for at, owner in zip(range(RING, RING_END, RECORD_CELLS), owners, strict=True):
+            if owner == group.number and self.cells[at] >= IN_FLIGHT:
+                self.cells[at] = 0
+
+    def histogram(self, group: Group, index: int) -> int:
+        """The cell of a group's histogram: latency at an op's number, device time after those."""
+        self.cells[group.base + board.USED_HISTOGRAMS] |= 1 << index
+        cell = group.base + board.GROUP_HISTOGRAMS + index * board.HISTOGRAM_CELLS
+        group.histograms[index] = cell
+        return cell
+
+    def _free_record(self) -> int:
+        for _ in range(_RECORDS_TRIED):
+            at = next(self._records)
+            if self.cells[at] < IN_FLIGHT:
+                return at
+        return board.OVERFLOW_RECORD
+
+    def _add_dtype(self, dtype: Any) -> int:
+        if dtype is None:
+            return 0
+        code = self._dtypes.setdefault(dtype, len(self._dtypes))
+        names = [str(each or "").removeprefix("torch.") for each in list(self._dtypes)]
+        self.writer.publish(dtypes=names)
+        return code
