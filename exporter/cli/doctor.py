@@ -1,6 +1,7 @@
 """`hang-exporter doctor`: what works here, and how to mend what does not."""
 
 import argparse
+import contextlib
 import importlib
 import json
 import os
@@ -17,7 +18,7 @@ from exporter.outputs.text import printable
 from exporter.settings import Settings
 from exporter.watcher import log_file
 from exporter.watcher.export import metrics_server
-from exporter.watcher.sources import py_spy, tcp
+from exporter.watcher.sources import nvml, py_spy, tcp
 
 _TRACEE = (
     "import os, sys; from exporter.probes.watcher_link import allow_tracing;"
@@ -52,6 +53,7 @@ def main(options: argparse.Namespace) -> int:
         _watcher(),
         _stacks(),
         _sockets(),
+        _gpus(),
         _port(chosen),
         _otlp(otlp),
         _torch(),
@@ -113,6 +115,15 @@ def _sockets() -> Iterator[Result]:
     else:
         advice = "so an upload looks idle; put it in `with exporter.phase(name, limit)`"
         yield Result("warn", "socket traffic", f"cannot be seen (no sock_diag), {advice}")
+
+
+def _gpus() -> Iterator[Result]:
+    try:
+        with contextlib.closing(nvml.Nvml()) as library:
+            library.read([])
+        yield Result("ok", "NVML", "answers, so a GPU that computes counts as work")
+    except OSError as error:
+        yield Result("warn", "NVML", f"{error}; on a GPU, a long kernel will look like a hang")
 
 
 def _port(chosen: Settings) -> Iterator[Result]:

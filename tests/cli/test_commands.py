@@ -9,6 +9,7 @@ import uuid
 import psutil
 import pytest
 
+from tests.support import nccl
 from tests.support.job import BLOCKED_RANK, JOBS, QUICK, ROOT, Job, hang_exporter
 from tests.support.otlp_receiver import Receiver
 from tests.support.waiting import free_port, wait_for
@@ -121,6 +122,7 @@ def test_doctor_says_what_works_and_how_to_mend_the_rest(tmp_path):
             "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"http://127.0.0.1:{free_port()}",
             "HANG_EXPORTER_BUSY_LIMIT": "soon",
             "HANG_EXPORTER_DIR": str(tmp_path),
+            "LD_LIBRARY_PATH": str(nccl.libraries()),
         }
         result = hang_exporter("doctor", env=env)
     lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
@@ -130,6 +132,7 @@ def test_doctor_says_what_works_and_how_to_mend_the_rest(tmp_path):
         f"ok watcher's log is {tmp_path}/watcher-",
         "ok ptrace",
         "ok socket traffic",
+        "ok NVML",
         "warn port",
         "ok OTLP metrics",
         "FAIL OTLP traces",
