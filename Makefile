@@ -6,7 +6,7 @@ TORCH ?= 2.6
 OLD_PYTHON := $(HANG_EXPORTER_TOOLS)/torch-$(TORCH)/bin/python
 NCCL_TESTS := $(wildcard tests/*/test_nccl_*.py)
 
-.PHONY: demo test test-slow test-torch test-gpu scenarios lint generate servers old-torch \
+.PHONY: demo test test-slow test-torch test-gpu scenarios lint generate servers old-torch trainers \
 	bench bench-faults bench-overhead bench-rules
 
 demo: .venv/.installed
@@ -15,7 +15,7 @@ demo: .venv/.installed
 test: .venv/.dev servers
 	$(BIN)/pytest -n 4 --dist worksteal
 
-test-slow: .venv/.dev servers
+test-slow: .venv/.dev servers trainers
 	$(BIN)/pytest -n 2 -m slow
 
 # The probe tests, with the ranks on an older torch: make test-torch TORCH=2.11
@@ -76,3 +76,6 @@ servers:
 
 old-torch:
 	tests/servers/install-torch $(TORCH)
+
+trainers: .venv/.dev
+	tests/servers/install-trainers

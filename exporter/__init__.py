@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = ["SettingError", "install", "phase", "step", "uninstall", "wait_counter"]
 
 Duration = float | str | timedelta
+_INSTALLERS = ("sitecustomize", "usercustomize", "site")
 _lock = threading.RLock()
 _installation: "Installation | None" = None
 _providers: "JobProviders | None" = None
@@ -81,6 +82,9 @@ def install(
                 _installation = Installation(settings, _host_watcher)
             else:
                 _installation.probe.configure(settings)
+            # What a whole environment installs also reaches its launchers and tools.
+            if sys._getframe(1).f_globals.get("__name__") not in _INSTALLERS:
+                _installation.probe.expect_a_rank()
             if _providers is None and (meter_provider is not None or tracer_provider is not None):
                 from exporter.watcher.export.job_providers import JobProviders
 

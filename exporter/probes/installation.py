@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from exporter.probes import torch_api
+from exporter.probes.frameworks.trainers import Trainers
 from exporter.probes.imports import AfterImport
 from exporter.probes.probe import Probe
 from exporter.probes.watcher_link import HostWatcher, allow_tracing
@@ -74,6 +75,7 @@ class Installation:
         with guard("steps"):
             after = guarded(steps.after_optimizer)
             torch_api.watch_optimizers(patches, steps.before_optimizer, after)
+        Trainers(patches, steps, probe.writer)
         with guard("steps that a scaler skips"):
             torch_api.watch_scalers(patches, probe.writer.progress)
         with guard("CUDA graphs"):

@@ -15,6 +15,7 @@ from exporter.probes import frames, torch_api
 from exporter.probes.backends.registry import Backends
 from exporter.probes.board_writer import BoardWriter, describe
 from exporter.probes.call_log import CallLog
+from exporter.probes.enrolment import notice
 from exporter.probes.flight_recorder import FlightRecorder
 from exporter.probes.groups import Groups
 from exporter.probes.service import Service
@@ -46,10 +47,18 @@ class Probe:
         self._first_error = getattr(sys, "last_value", None)
         self._exit_noted = False
         self._key, self._key_is_a_guess = "", False
+        self._notice: notice.Notice | None = None
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
         self.writer.publish(settings=settings._asdict())
+
+    def expect_a_rank(self) -> None:
+        """The script has asked for us itself, so it should learn if that comes to nothing."""
+        is_helper = self._is_helper() or notice.is_inherited()
+        if not (self._notice or self._confirmed or is_helper):
+            with contextlib.suppress(OSError, RuntimeError):
+                self._notice = notice.Notice(self.settings.startup_limit, lambda: bool(self.link))
 
     def start(self) -> None:
         """Torch has been imported and patched."""
@@ -92,6 +101,8 @@ class Probe:
                 how = board.EXIT_CRASH
             self.backends.close()
             self.writer.cells[board.EXIT] = how
+            if self._notice and how == board.EXIT_CLEAN:
+                self._notice.at_exit()
 
     def close(self) -> None:
         self._service.finish()
@@ -105,13 +116,17 @@ class Probe:
     def abandon(self) -> None:
         """Also in a forked child, where these descriptors would hide its parent's end."""
         self._service.stop()
+        if self._notice:
+            self._notice.cancel()
         if self.link:
             self.link.close()
         self.writer.abandon()
 
+    def _is_helper(self) -> bool:
+        return bool(self._forked or INSIDE_RANK in os.environ or multiprocessing.parent_process())
+
     def _announced(self) -> tuple[int, int] | None:
-        is_helper = self._forked or INSIDE_RANK in os.environ or multiprocessing.parent_process()
-        return None if is_helper else identity.rank_and_size(os.environ)
+        return None if self._is_helper() else identity.rank_and_size(os.environ)
 
     def _join_world(self, rank: int, size: int, rendezvous: Rendezvous | None) -> bool:
         owner, _, owners_rank = os.environ.get(INSIDE_RANK, "").partition(":")
@@ -144,6 +159,10 @@ class Probe:
         if self._confirmed and not confirmed:
             return
         self._confirmed = confirmed
+        if confirmed:
+            notice.tell_ancestor()
+            if self._notice:
+                self._notice.cancel()
         environ, parent = os.environ, multiprocessing.parent_process()
         spawner = parent.pid if parent else None
         origin = spawner or os.getpid()

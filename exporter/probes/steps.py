@@ -1,5 +1,6 @@
 """Counting training steps."""
 
+import operator
 import weakref
 from collections.abc import Callable
 from threading import get_ident
@@ -19,13 +20,19 @@ from exporter.probes.board_writer import BoardWriter
 
 
 class Steps:
-    """A step begins when an optimizer steps that has already done so in the step before."""
+    """A step begins when an optimizer or a trainer steps that has done so in the step before.
+
+    The job's own numbers come first, then the outermost trainer's, then our count.
+    """
 
     def __init__(self, writer: BoardWriter, on_step: Callable[[], None]) -> None:
         self._writer, self._cells, self._on_step = writer, writer.cells, on_step
         self._round: dict[int, weakref.ref[Any]] = {}
         self._entered = False
         self._told = False  # the job numbers its steps itself
+        self._leader: Callable[[], Any] = _nobody  # the trainer whose step is under way
+        self._numbered: tuple[Callable[[], Any], int] = (_nobody, 0)  # the last trainer to step
+        self.led_a_step = False  # something has stepped under the leader
 
     def before_optimizer(self) -> None:
         self._entered = True
@@ -34,16 +41,34 @@ class Steps:
         if not self._entered:  # a wrapper, whose inner optimizer has been counted
             return
         self._entered = False
-        self._cells[PROGRESS] += 1
-        if self._told:
-            return
-        key = id(optimizer)
-        known = self._round.get(key)
-        if known or not self._round:
-            self._round = {}
+        if self._counts(optimizer) and self._begins_round(optimizer):
             self._count(self._cells[STEP] + 1)
-        # An optimizer that is thrown away ends its round: another one takes its place.
-        self._round[key] = known or weakref.ref(optimizer, lambda _: self._round.clear())
+
+    def lead(self, trainer: Any, number: int, *, outermost: bool = False) -> None:
+        """Until `release`, optimizers and inner trainers that step are only progress."""
+        if outermost:  # an earlier one may have been interrupted
+            self._round = {}
+        elif self._leader() is not None:
+            return
+        self._leader, self.led_a_step = weakref.ref(trainer), False
+        self._resume_at(number)
+
+    def release(self, trainer: Any, number: int = 0) -> None:
+        if self._leader() is trainer:
+            self._leader = _nobody
+            self._resume_at(number)
+
+    def trainer_stepped(self, trainer: Any, number: int) -> None:
+        if not self._counts(trainer):
+            return
+        cells, (last, its_number) = self._cells, self._numbered
+        # Another trainer, of the next fold or stage, rightly starts from its own beginning.
+        cells[STEP_BACKS] += last() is trainer and number < its_number
+        self._numbered = (weakref.ref(trainer), number)
+        if self._begins_round(trainer):
+            self._count(operator.index(number))
+        else:
+            cells[STEP] = operator.index(number)
 
     def tell(self, number: int) -> None:
         cells = self._cells
@@ -52,8 +77,28 @@ class Steps:
         if first and cells[STEPS]:  # the optimizer has counted this step
             cells[STEP] = number
         elif first or number != cells[STEP]:
-            cells[STEP_BACKS] += number < cells[STEP]
+            cells[STEP_BACKS] += not first and number < cells[STEP]
             self._count(number)
+
+    def _counts(self, stepper: Any) -> bool:
+        self._cells[PROGRESS] += 1
+        if (leader := self._leader()) is not None and leader is not stepper:
+            self.led_a_step = True
+            return False
+        return not self._told
+
+    def _begins_round(self, stepper: Any) -> bool:
+        known = self._round.get(id(stepper))
+        if begins := bool(known or not self._round):
+            self._round = {}
+        # One that is thrown away ends its round: another one takes its place.
+        self._round[id(stepper)] = known or weakref.ref(stepper, lambda _: self._round.clear())
+        return begins
+
+    def _resume_at(self, number: int) -> None:
+        """So that a job which hangs in its first step after a checkpoint shows where it is."""
+        if number and not self._cells[STEPS]:
+            self._cells[STEP] = operator.index(number)
 
     def _count(self, number: int) -> None:
         now, reals = monotonic(), self._writer.reals
@@ -64,3 +109,7 @@ class Steps:
         self._cells[STEPS] += 1
         self._cells[TRAINING_THREAD] = get_ident()
         self._on_step()
+
+
+def _nobody() -> None:
+    return None

@@ -56,6 +56,7 @@ class Job:
         run_args=(),
         prefix=(),
         wrapped=True,
+        python=PYTHON,
     ):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -81,7 +82,8 @@ class Job:
         self.port = int(self.env["OTEL_EXPORTER_PROMETHEUS_PORT"])
         wrapper = [sys.executable, "-m", "exporter", "run", *run_args, "--"] if wrapped else []
         script_args = [str(self.script), *args]
-        self.command = [*prefix, *wrapper, *_launch(launcher, ranks, script_args, launcher_args)]
+        launch = _launch(python, launcher, ranks, script_args, launcher_args)
+        self.command = [*prefix, *wrapper, *launch]
 
     def __enter__(self):
         with open(self.folder / "output.log", "ab") as log:
@@ -228,12 +230,12 @@ class Job:
         return totals
 
 
-def _launch(launcher, ranks, script, launcher_args):
+def _launch(python, launcher, ranks, script, launcher_args):
     if launcher == "python":
-        return [PYTHON, *script]
+        return [python, *script]
     if launcher == "plain":  # as srun does: one process a rank, and no supervisor
         job = f"MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()} WORLD_SIZE={ranks}"
-        start = f'{shlex.join([PYTHON, *script])} & pids="$pids $!";'
+        start = f'{shlex.join([python, *script])} & pids="$pids $!";'
         starts = " ".join(f"{job} RANK={rank} {start}" for rank in range(ranks))
         return [
             "sh",
@@ -241,5 +243,5 @@ def _launch(launcher, ranks, script, launcher_args):
             starts + " for p in $pids; do wait $p || code=$?; done; exit ${code:-0}",
         ]
     meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    torchrun = [PYTHON, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    torchrun = [python, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     return [*torchrun, *meeting, *launcher_args, *script]

@@ -1,0 +1,1 @@
+"""Processes that are not ranks, or not yet."""
