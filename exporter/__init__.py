@@ -7,6 +7,7 @@ exporter.install()
 import contextlib
 import operator
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -22,10 +23,21 @@ if TYPE_CHECKING:
     from exporter.probes.installation import Installation
     from exporter.watcher.export.job_providers import JobProviders
 
-__all__ = ["SettingError", "install", "phase", "step", "uninstall", "wait_counter"]
+__all__ = [
+    "SettingError",
+    "collective",
+    "install",
+    "phase",
+    "progress",
+    "step",
+    "uninstall",
+    "wait_counter",
+]
 
 Duration = float | str | timedelta
 _INSTALLERS = ("sitecustomize", "usercustomize", "site")
+_OP_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,39}")
+_NOT_COLLECTIVES = ("send", "recv", "init_process_group", "new_group")
 _lock = threading.RLock()
 _installation: "Installation | None" = None
 _providers: "JobProviders | None" = None
@@ -111,6 +123,31 @@ def step(n: int) -> None:
             _installation.probe.steps.tell(operator.index(n))
 
 
+def progress() -> None:
+    """Say that work goes on which is no step, such as tokens generated. Any thread may call it."""
+    if _installation is not None and not _is_compiling():
+        _installation.probe.writer.progress()
+
+
+@contextlib.contextmanager
+def collective(name: str, group: Any = None) -> Iterator[None]:
+    """Make a call that bypasses c10d a collective of `group`, by default the whole world.
+
+    Every member must enter the block, at the same position among the group's collectives.
+    """
+    if _is_compiling():
+        yield
+        return
+    _settings.checked("name", name, _op_name)
+    _settings.checked("group", group, _process_group)
+    if _installation is None:
+        yield
+    else:
+        # Our caller is contextlib, and its caller is the job.
+        with _installation.probe.named_calls.during(name, group, sys._getframe(1).f_back):
+            yield
+
+
 @contextlib.contextmanager
 def phase(name: str, limit: Duration) -> Iterator[None]:
     """Replace the idle, start-up and busy limits during a pause that the job knows about."""
@@ -130,6 +167,22 @@ def wait_counter(name: str) -> Iterator[None]:
     else:
         with _installation.probe.writer.wait_counter(str(name)):
             yield
+
+
+def _op_name(name: object) -> None:
+    if not isinstance(name, str) or not _OP_NAME.fullmatch(name):
+        raise ValueError("expected 1 to 40 letters, digits, _, . or -, beginning with a letter")
+    if name in _NOT_COLLECTIVES:
+        raise ValueError("that is the name of an operation which is no collective")
+
+
+def _process_group(group: object) -> None:
+    dist = sys.modules.get("torch.distributed")
+    if group is None or isinstance(group, getattr(dist, "ProcessGroup", ())):
+        return
+    # new_group() gives this to the ranks that it leaves out.
+    if type(group) is not int or dist is None or group != dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(f"expected a torch.distributed.ProcessGroup, not {type(group).__name__}")
 
 
 def _is_compiling() -> bool:

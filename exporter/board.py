@@ -41,13 +41,16 @@ STEP_HISTOGRAM = 32
 WAIT_COUNTERS, MAX_WAIT_COUNTERS = STEP_HISTOGRAM + HISTOGRAM_CELLS, 64
 WAIT_COUNTER = struct.Struct("qqdd")  # calls, active, seconds of ended calls, sum of active starts
 
+# A call that bypasses c10d has the job's own name for it in place of a dtype. The first names get
+# an op each, for their histograms, and all further ones share the last.
+NAMED_OPS = 8
 OPS = (
     "send", "recv", "all_reduce", "broadcast", "reduce", "all_gather", "reduce_scatter",
-    "all_to_all", "gather", "scatter", "barrier", "monitored_barrier", "init_process_group",
-    "new_group",
+    "all_to_all", "gather", "scatter", "barrier", "monitored_barrier", *["named"] * NAMED_OPS,
+    "init_process_group", "new_group",
 )  # fmt: skip
 (SEND, RECV, ALL_REDUCE, BROADCAST, REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, GATHER, SCATTER,
- BARRIER, MONITORED_BARRIER, INIT, NEW_GROUP) = range(len(OPS))  # fmt: skip
+ BARRIER, MONITORED_BARRIER, NAMED, *_, INIT, NEW_GROUP) = range(len(OPS))  # fmt: skip
 
 # A group is these cells, a latency histogram for each op, then a device-time histogram for each.
 POSITION, ISSUED, USED_HISTOGRAMS, GROUP_HISTOGRAMS = range(4)

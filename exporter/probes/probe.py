@@ -18,6 +18,7 @@ from exporter.probes.call_log import CallLog
 from exporter.probes.enrolment import notice
 from exporter.probes.flight_recorder import FlightRecorder
 from exporter.probes.groups import Groups
+from exporter.probes.named_calls import NamedCalls
 from exporter.probes.service import Service
 from exporter.probes.steps import Steps
 from exporter.probes.watcher_link import HostWatcher, WatcherLink
@@ -40,6 +41,7 @@ class Probe:
         self.backends = Backends(log, self._service.poll_within)
         self.groups = Groups(log, self.backends, self._join_world, self._leave_world)
         self.flight_recorder = FlightRecorder(log, self.groups, self.backends)
+        self.named_calls = NamedCalls(log, self.groups, self.backends)
         self.steps = Steps(self.writer, self._on_step)
         self.has_groups = False  # whether torch lets us follow them
         self._forked, self._confirmed = forked, False

@@ -289,3 +289,20 @@ def test_a_group_that_the_job_aborts_leaves_nothing_pending(tmp_path):
         job.sees({0: 1, 1: 1}, "pytorch_rank_can_stall")
         assert not job.samples("pytorch_rank_pending")
         job.ends_silently()
+
+
+def test_a_named_call_is_a_wait_until_the_stream_has_got_through_it(tmp_path):
+    script = """
+        import exporter
+        with exporter.collective("dispatch"):
+            pass
+        if is_last:
+            time.sleep(600)  # culprit
+        with exporter.collective("dispatch"):  # issued
+            stuck_kernel()
+        x[0].item()
+    """
+    with nccl_job(tmp_path, START + script, QUICK) as job:
+        assert verdict(job) == ("absent", [1])
+        assert sites(job) == [job.line_of("issued"), job.line_of("culprit")]
+        job.sees({0: 1, 1: 1}, "pytorch_collective_duration_seconds_count", op="dispatch")

@@ -38,6 +38,7 @@ class Backends:
         self._log, self._poll_within = log, poll_within
         self.host, self.gpu = Gloo(log, poll_within), Gpu(log.writer)
         self._devices: dict[Group, DeviceBackend] = {}
+        self._streams: dict[Group, DeviceBackend] = {}
         self._lock = threading.Lock()
         self._closed = False
         self._ticked_at, self._progress = monotonic(), 0
@@ -51,6 +52,12 @@ class Backends:
         if is_wrapped:
             backend.direct = None
         return self.host, backend
+
+    def of_stream(self, group: Group) -> Backend:
+        """For the group's calls that bypass torch: they end when the current stream gets there."""
+        if group not in self._streams:
+            self._streams[group] = DeviceBackend(None, self._log, self.gpu, self._poll_within)
+        return self._streams[group]
 
     def one_of_each_kind(self) -> list[Backend]:
         return [*{type(each): each for each in list(self._devices.values())}.values(), self.host]
@@ -77,7 +84,7 @@ class Backends:
         with self.inside_torch() as allowed:
             if not allowed:
                 return
-            devices, now = list(self._devices.values()), monotonic()
+            devices, now = self._on_devices(), monotonic()
             samplers = [each for device in devices for each in device.samplers if each.calls > 0.5]
             for sampler in samplers:
                 sampler.age(now - self._ticked_at, len(samplers))
@@ -109,8 +116,9 @@ class Backends:
             if allowed:
                 self._poll_all(last=True)
             self.host.forget(group)
-            if device := self._devices.pop(group, None):
-                device.close()
+            for backends in (self._devices, self._streams):
+                if device := backends.pop(group, None):
+                    device.close()
 
     def close(self) -> None:
         """A daemon thread that is inside torch while Python shuts down aborts the process."""
@@ -118,9 +126,11 @@ class Backends:
             self._closed = True
             if allowed:
                 self._poll_all(last=True)
-                for device in self._devices.values():
+                for device in self._on_devices():
                     device.close()
 
     def _poll_all(self, last: bool = False) -> float:
-        devices = list(self._devices.values())
-        return min([self.host.poll(), *(each.poll(thorough=last) for each in devices)])
+        return min([self.host.poll(), *(each.poll(thorough=last) for each in self._on_devices())])
+
+    def _on_devices(self) -> list[DeviceBackend]:
+        return [*self._devices.values(), *self._streams.values()]

@@ -12,7 +12,7 @@ from exporter.probes.torch_api.patches import Function, Patches, native, torch
 _HOOK_ID = 0x68616E67
 # The first that fits names the op, in a hook's, an operator's or the recorder's spelling.
 _FAMILIES = sorted(
-    ((name.replace("_", ""), op) for op, name in enumerate(board.OPS[: board.INIT])),
+    ((name.replace("_", ""), op) for op, name in enumerate(board.OPS[: board.NAMED])),
     key=lambda family: -len(family[0]),
 )
 _ROOTS = ("root_rank", "dst", "src")

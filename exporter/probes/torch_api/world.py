@@ -51,6 +51,10 @@ def group_registry() -> Sized:
     return c10d()._world.pg_map  # type: ignore[no-any-return]
 
 
+def default_group() -> Any:
+    return c10d()._world.default_pg
+
+
 def own_rank() -> int:
     return int(c10d().get_rank())
 

@@ -51,6 +51,7 @@ class Facts:
     handlers: tuple[str, ...] = ()
     groups: tuple[GroupFacts, ...] = ()
     dtypes: tuple[str, ...] = ()
+    named_ops: tuple[str, ...] = ()
     counters: tuple[str, ...] = ()
     exception: str = ""
     exception_stack: int = 0  # on the heap
@@ -151,11 +152,17 @@ class Reader:
 
     def _operation(self, record: Record, group: str, now: float) -> Operation:
         dtypes = self.facts.dtypes
+        op, dtype = (
+            board.OPS[record.op],
+            dtypes[record.dtype] if 0 <= record.dtype < len(dtypes) else "",
+        )
+        if board.NAMED <= record.op < board.INIT:
+            op, dtype = dtype or op, ""
         return Operation(
             group=group,
-            op=board.OPS[record.op],
+            op=op,
             seq=record.seq,
-            dtype=dtypes[record.dtype] if 0 <= record.dtype < len(dtypes) else "",
+            dtype=dtype,
             size=record.size if record.size >= 0 and record.op != board.ALL_TO_ALL else None,
             root=record.root if record.root >= 0 else None,
             age=round(max(now - record.issued_at, 0.0), 6),
@@ -178,10 +185,11 @@ class Reader:
         base = board.GROUPS + facts.slot * board.GROUP_CELLS
         used, count = self.cells[base + board.USED_HISTOGRAMS], len(board.OPS)
         first = base + board.GROUP_HISTOGRAMS
+        ops = (*board.OPS[: board.NAMED], *self.facts.named_ops[: board.NAMED_OPS])
         latency, device_time = (
             {
                 op: self._histogram(first + index * board.HISTOGRAM_CELLS)
-                for index, op in enumerate(board.OPS, start)
+                for index, op in enumerate(ops, start)
                 if used >> index & 1
             }
             for start in (0, count)
