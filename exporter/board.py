@@ -27,6 +27,7 @@ BEAT, TRAINING_THREAD, STACKS_GIVEN, HEAP_END, LAST_STEP_AT, FLIGHT_GIVEN = rang
 STREAM_HELD_UP = 14  # the training thread's stream has work that does not end
 # The only cells that the watcher writes.
 STACKS_WANTED, FLIGHT_WANTED, WATCHER_PID, WATCHER_BEAT = range(16, 20)
+DISMISSED = 31  # a real rank has the number that this process stood for
 EXIT_CLEAN, EXIT_CRASH, EXIT_INTERRUPTED, EXIT_UNINSTALLED = range(1, 5)
 
 # A histogram is a count for each bucket and +Inf, then a sum for each.

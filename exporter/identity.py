@@ -11,6 +11,7 @@ from urllib.parse import parse_qs, urlsplit
 
 # Set by us for child processes.
 INSIDE_RANK = "_HANG_EXPORTER_INSIDE_RANK"  # a rank's helpers inherit RANK but are not ranks
+BEFORE_TORCH = "_HANG_EXPORTER_BEFORE_TORCH"  # the same, of a process that may become a rank
 WATCHER_KEY = "_HANG_EXPORTER_WATCHER"  # the watcher that `run` has started already
 
 _NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"

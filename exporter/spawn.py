@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from exporter.board import peer_process, socket_address
+from exporter.identity import BEFORE_TORCH
 
 PYTHON = "_HANG_EXPORTER_PYTHON"  # the interpreter that has our dependencies, set by `run`
 _ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
@@ -59,6 +60,7 @@ def start_watcher(listener: socket.socket, orders: dict[str, Any], stderr: bool 
     if not (python and os.access(python, os.X_OK)) or getattr(sys, "frozen", False):
         raise OSError("no Python interpreter to run it with")
     environ = {name: value for name, value in os.environ.items() if name != PYTHON}
+    environ[BEFORE_TORCH] = "0"  # it inherits a rank's number
     # A profiler or sanitiser that was preloaded into the trainer is not meant for us.
     environ.pop("LD_PRELOAD", None)
     command = [python, "-c", _START, _ROOT, json.dumps(orders)]

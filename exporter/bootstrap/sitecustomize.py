@@ -1,7 +1,7 @@
 """`hang-exporter run` puts this folder on PYTHONPATH, so every Python of the job starts here.
 
-It waits for the process to import torch. Meanwhile it hands over to the job's own
-`sitecustomize`, if there is one.
+It waits for the process to import torch, and until then stands for one that has a rank's number.
+Meanwhile it hands over to the job's own `sitecustomize`, if there is one.
 """
 
 import importlib
@@ -13,6 +13,7 @@ from types import ModuleType
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(_HERE)
 _OLDEST_PYTHON = (3, 10)
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")  # most Pythons have none
 
 
 def _load(name: str, *path: str) -> ModuleType:
@@ -52,6 +53,20 @@ def _install_harmlessly() -> None:
         print("[hang-exporter] cannot watch this process:", repr(error), file=sys.stderr)
 
 
+def _stand_for_a_rank() -> None:
+    """With a hidden copy of the package, since the job may have an `exporter` of its own."""
+    theirs = {name: sys.modules.pop(name) for name in filter(_is_in_package, list(sys.modules))}
+    try:
+        settings = _load("exporter", "__init__.py")._settings.load({}, warn=lambda _: None)
+        importlib.import_module("exporter.probes.enrolment.before_torch").begin(settings)
+    except Exception:  # `install` will meet the same trouble and say so, if this is a rank
+        pass
+    finally:
+        for name in filter(_is_in_package, list(sys.modules)):
+            del sys.modules[name]
+        sys.modules.update(theirs)
+
+
 def _run_the_jobs_own() -> None:
     ours = sys.modules.pop(__name__)
     try:
@@ -68,4 +83,6 @@ if sys.version_info >= _OLDEST_PYTHON:
     _load("_hang_exporter_imports", "probes", "imports.py").AfterImport(
         "torch", _install_harmlessly
     )
+    if "torch" not in sys.modules and any(name in os.environ for name in _RANK_VARIABLES):
+        _stand_for_a_rank()
 _run_the_jobs_own()

@@ -36,6 +36,7 @@ class Installation:
         atexit.register(self._at_exit, _WhenDropped(self._after_exit_handlers))
         os.register_at_fork(after_in_child=self._after_fork)
         self._import = AfterImport("torch", self._start)
+        self.probe.await_torch()
 
     def close(self) -> None:
         self._closed = True

@@ -5,7 +5,6 @@ import multiprocessing
 import multiprocessing.util
 import os
 import sys
-import sysconfig
 import threading
 from typing import Any
 
@@ -15,7 +14,8 @@ from exporter.probes import frames, torch_api
 from exporter.probes.backends.registry import Backends
 from exporter.probes.board_writer import BoardWriter, describe
 from exporter.probes.call_log import CallLog
-from exporter.probes.enrolment import notice
+from exporter.probes.enrolment import before_torch, notice
+from exporter.probes.enrolment.introduction import introduce
 from exporter.probes.flight_recorder import FlightRecorder
 from exporter.probes.groups import Groups
 from exporter.probes.named_calls import NamedCalls
@@ -54,13 +54,19 @@ class Probe:
     def configure(self, settings: Settings) -> None:
         self.settings = settings
         self.writer.publish(settings=settings._asdict())
+        self.await_torch()
+
+    def await_torch(self) -> None:
+        if "torch" not in sys.modules and self.link is None and not self._is_helper():
+            with self.writer.guard("this rank before it imports torch"):
+                before_torch.begin(self.settings)
 
     def expect_a_rank(self) -> None:
         """The script has asked for us itself, so it should learn if that comes to nothing."""
         is_helper = self._is_helper() or notice.is_inherited()
         if not (self._notice or self._confirmed or is_helper):
             with contextlib.suppress(OSError, RuntimeError):
-                self._notice = notice.Notice(self.settings.startup_limit, lambda: bool(self.link))
+                self._notice = notice.Notice(self.settings.startup_limit, self._is_candidate)
 
     def start(self) -> None:
         """Torch has been imported and patched."""
@@ -71,6 +77,7 @@ class Probe:
             self.spawned(index)
         elif (announced := self._announced()) and not identity.is_launcher():
             self._enrol(*announced, Rendezvous.find(os.environ), confirmed=False)
+        before_torch.end()
 
     def spawned(self, index: int) -> None:
         self._spawn_index = index
@@ -107,6 +114,7 @@ class Probe:
                 self._notice.at_exit()
 
     def close(self) -> None:
+        before_torch.end()
         self._service.finish()
         with contextlib.suppress(Exception):
             self.groups.detach()
@@ -123,6 +131,9 @@ class Probe:
         if self.link:
             self.link.close()
         self.writer.abandon()
+
+    def _is_candidate(self) -> bool:
+        return bool(self.link) or os.environ.get(identity.BEFORE_TORCH) == str(os.getpid())
 
     def _is_helper(self) -> bool:
         return bool(self._forked or INSIDE_RANK in os.environ or multiprocessing.parent_process())
@@ -165,34 +176,17 @@ class Probe:
             notice.tell_ancestor()
             if self._notice:
                 self._notice.cancel()
-        environ, parent = os.environ, multiprocessing.parent_process()
-        spawner = parent.pid if parent else None
-        origin = spawner or os.getpid()
-        torch_file = getattr(sys.modules.get("torch"), "__file__", None)
-        self.writer.publish(
-            rank=rank,
-            world_size=size,
-            confirmed=confirmed,
+        self._key = introduce(
+            self.writer, self.settings, rank, size, rendezvous, confirmed=confirmed,
             spawn_index=self._spawn_index,
-            run=self.settings.run or identity.run_name(environ, rendezvous, origin),
-            world=rendezvous.port if rendezvous else f"pid{os.getpid()}" if size == 1 else "0",
-            attempt=identity.attempt(environ),
-            scheduler=identity.scheduler(environ),
-            supervised="TORCHELASTIC_RUN_ID" in environ or self._spawn_index is not None,
-            launcher=os.getppid() if identity.may_restart(environ) else 0,
-            interactive=hasattr(sys, "ps1") or bool(sys.flags.interactive or sys.flags.inspect),
-            torch=os.path.dirname(torch_file) if torch_file else "",
-            stdlib=sysconfig.get_path("stdlib"),
-            settings=self.settings._asdict(),
-        )
-        self._key = identity.watcher_key(environ, self.settings.run, rendezvous, spawner, size)
+        )  # fmt: skip
         if self.link is None:
             self._key_is_a_guess = rendezvous is None
             self.writer.publish(key=self._key)
             self.link = WatcherLink(self.writer, self._key, self.settings, self._host)
-            if parent:  # multiprocessing ends a child without running atexit
+            if multiprocessing.parent_process():  # it ends a child without running atexit
                 multiprocessing.util.Finalize(None, self.at_exit, exitpriority=-100)
-            with self.writer.guard("anything, for lack of a watcher"):
+            with self.writer.guard("anything, for lack of a watcher"), before_torch.ending():
                 self.link.open()
             self._service.start()
 

@@ -11,7 +11,7 @@ from exporter.probes.descriptor import Descriptor
 
 _LISTENER = "_HANG_EXPORTER_NOTICE"  # where a process that has become a rank says so
 _MESSAGE = (
-    "nothing {} watched: this process has neither joined a process group nor made a step. If it"
+    "this process {} watched: it has neither joined a process group nor made a step. If it"
     " trains without torch.optim, call exporter.step(n). If it starts the ranks, call"
     " exporter.install() in those, or use `hang-exporter run`."
 )
@@ -31,7 +31,7 @@ class Notice:
         _thread.start_new_thread(self._wait, (min(limit, _thread.TIMEOUT_MAX), is_candidate))
 
     def at_exit(self) -> None:
-        self._speak("was")
+        self._speak("was never")
 
     def cancel(self) -> None:
         self._listener.close()
@@ -42,7 +42,7 @@ class Notice:
 
     def _wait(self, limit: float, is_candidate: Callable[[], bool]) -> None:
         if not self._cancelled.acquire(timeout=limit) and not is_candidate():
-            self._speak("is yet being")
+            self._speak("is not yet")
 
     def _speak(self, verb: str) -> None:
         with contextlib.suppress(OSError):

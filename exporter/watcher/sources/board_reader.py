@@ -38,6 +38,7 @@ class Facts:
     run: str
     world: str
     confirmed: bool = False
+    before_torch_since: float = 0.0  # monotonic. It has a rank's variables, and nothing else yet.
     spawn_index: int | None = None
     attempt: int = 0
     scheduler: dict[str, str] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """The processes that have handed us a board, sorted into worlds."""
 
 import contextlib
+import time
 from collections import defaultdict
 
 from exporter import board
@@ -31,6 +32,10 @@ class Membership:
             known.close_stderr()
             known.left = True
         self.trackers[pid] = tracker = Tracker(reader, process, stderr, now)
+        if (since := reader.facts.before_torch_since) and not tracker.inherited:
+            # It comes late on purpose, and that must not delay the verdict.
+            late = min(max(time.monotonic() - since, 0.0), reader.settings.startup_limit / 2)
+            tracker.progress_at = tracker.quiet_at = now - late
         if reader.facts.launcher:
             self.launcher = procfs.process(reader.facts.launcher) or self.launcher
         return tracker
@@ -53,17 +58,19 @@ class Membership:
     def arrange(self) -> None:
         """Put each process into its world. A candidate learns which that is from its siblings."""
         for tracker in list(self.trackers.values()):
-            if tracker.left or not tracker.reader.intact:
+            # What ends without having imported torch was most likely some tool.
+            was_no_rank = tracker.gone and tracker.reader.facts.before_torch_since
+            if tracker.left or was_no_rank or not tracker.reader.intact:
                 self._drop(tracker)
         places: dict[WorldKey, dict[int, Tracker]] = defaultdict(dict)
         sizes: dict[WorldKey, int] = {}
-        ordered = sorted(
-            self.trackers.values(), key=lambda t: (not t.reader.facts.confirmed, t.gone)
-        )
+        ordered = sorted(self.trackers.values(), key=_claim)
         for tracker in ordered:
             key, size, number = self._place(tracker, ordered)
             rival = places[key].get(number)
-            if number < size and (rival is None or (rival.gone and not tracker.gone)):
+            if rival and rival.reader.facts.confirmed and tracker.reader.facts.before_torch_since:
+                tracker.reader.cells[board.DISMISSED] = 1
+            elif number < size and (rival is None or (rival.gone and not tracker.gone)):
                 places[key][number], tracker.number, sizes[key] = tracker, number, size
         for key, size in sizes.items():
             if key not in self.worlds:
@@ -106,3 +113,10 @@ class Membership:
             elif (facts.world_size, facts.attempt) != (source.world_size, source.attempt):
                 source = facts
         return WorldKey(source.run, source.world, source.attempt), source.world_size, number
+
+
+def _claim(tracker: Tracker) -> tuple[bool, bool, bool, float]:
+    """The strongest claim to a rank's number first. Sidecars start before their trainer."""
+    facts = tracker.reader.facts
+    since = facts.before_torch_since
+    return not facts.confirmed, tracker.gone, bool(since), -since

@@ -1,0 +1,44 @@
+"""What a process tells the watcher about itself, and which watcher that is."""
+
+import multiprocessing
+import os
+import sys
+import sysconfig
+
+from exporter import identity
+from exporter.identity import Rendezvous
+from exporter.probes.board_writer import BoardWriter
+from exporter.settings import Settings
+
+
+def introduce(
+    writer: BoardWriter,
+    settings: Settings,
+    rank: int,
+    size: int,
+    rendezvous: Rendezvous | None,
+    *,
+    confirmed: bool = False,
+    spawn_index: int | None = None,
+) -> str:
+    """Publishes the facts, and returns the watcher's key."""
+    environ, parent = os.environ, multiprocessing.parent_process()
+    spawner = parent.pid if parent else None
+    torch_file = getattr(sys.modules.get("torch"), "__file__", None)
+    writer.publish(
+        rank=rank,
+        world_size=size,
+        confirmed=confirmed,
+        spawn_index=spawn_index,
+        run=settings.run or identity.run_name(environ, rendezvous, spawner or os.getpid()),
+        world=rendezvous.port if rendezvous else f"pid{os.getpid()}" if size == 1 else "0",
+        attempt=identity.attempt(environ),
+        scheduler=identity.scheduler(environ),
+        supervised="TORCHELASTIC_RUN_ID" in environ or spawn_index is not None,
+        launcher=os.getppid() if identity.may_restart(environ) else 0,
+        interactive=hasattr(sys, "ps1") or bool(sys.flags.interactive or sys.flags.inspect),
+        torch=os.path.dirname(torch_file) if torch_file else "",
+        stdlib=sysconfig.get_path("stdlib"),
+        settings=settings._asdict(),
+    )
+    return identity.watcher_key(environ, settings.run, rendezvous, spawner, size)
