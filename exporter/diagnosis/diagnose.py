@@ -9,8 +9,11 @@ from exporter.diagnosis.waits import (
     by_signature,
     deadlocked,
     find,
+    front_waits,
+    is_other_half,
     lagging_ranks,
     roots,
+    stopped_short,
     wait_graph,
 )
 from exporter.model.snapshots import CANNOT_ACT, GONE, Cause, Operation, Rank
@@ -87,13 +90,16 @@ class _World:
         # A rank that lags only seems to wait, and so closes cycles that are none.
         if lagging_ranks(self.waits) or not (on_cycle := deadlocked(self.waits)):
             return None
+        if not deadlocked(front_waits(self.waits, self.ranks)):
+            return None  # these are only queued behind something else that is stuck
         if any(self.ranks[number].computing for number in on_cycle):
             remaining = self._until_busy_limit(on_cycle, on_cycle)
         elif self.in_phase or any(map(self._is_transferring, on_cycle)):
             remaining = self._until_limit(on_cycle, on_cycle)
         else:
             remaining = self._until_proof(on_cycle)
-        return Finding("cycle", self._minority(on_cycle), remaining, True, self.waits)
+        culprits = tuple(sorted(stopped_short(on_cycle, self.ranks))) or self._minority(on_cycle)
+        return Finding("cycle", culprits, remaining, True, self.waits)
 
     def absent(self) -> Finding | None:
         if not (culprits := roots(self.waits, self.ranks)):
@@ -112,13 +118,14 @@ class _World:
     def all_inside(self) -> Finding | None:
         """Every member has issued what its group waits in, and still nothing completes."""
         complete = [wait for wait in self.waits if not wait.missing and not wait.unseen]
-        if not complete or not self.whole:
+        fronts = front_waits(self.waits, self.ranks)
+        unhindered = [wait for wait in fronts if not wait.missing and not wait.unseen]
+        if not (complete or unhindered) or not self.whole:
             return None
-        waiters = {number for wait in complete for number in wait.ranks}
+        waiters = {number for wait in (*complete, *unhindered) for number in wait.ranks}
         remaining = self._until_limit(waiters, waiters)
-        for wait in complete:
-            if not any(self._is_behind(self.ranks[n], wait.operation) for n in wait.members):
-                return Finding("transport", (), remaining, True, self.waits, wait.operation)
+        if unhindered:
+            return Finding("transport", (), remaining, True, self.waits, unhindered[0].operation)
         # The hosts queued them all, but in different orders, and a device runs them in order.
         if any(self.ranks[number].computing for number in waiters):
             remaining = self._until_busy_limit(waiters, waiters)
@@ -152,20 +159,14 @@ class _World:
     def _can_act(self, number: int) -> bool:
         return self.ranks[number].state not in CANNOT_ACT
 
-    @staticmethod
-    def _is_behind(rank: Rank, operation: Operation) -> bool:
-        """Whether the operation is queued behind another on this rank."""
-        return bool(find(rank.waits[1:], operation))
-
     def _is_transferring(self, number: int) -> bool:
         """Whether its send or recv has met its other half, which may just be slow."""
         return any(
-            wait.is_transfer and other.is_transfer and other.group == wait.group
-            and other.op != wait.op and other.root in (number, None)
+            is_other_half(wait, number, other)
             for wait in self.ranks[number].waits
-            if wait.root in self.ranks
+            if wait.is_transfer and wait.root in self.ranks
             for other in self.ranks[wait.root].pending
-        )  # fmt: skip
+        )
 
     def _until_proof(self, numbers: Iterable[int]) -> float:
         return PROOF_SECONDS - min(self.ranks[number].quiet for number in numbers)

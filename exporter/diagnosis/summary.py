@@ -1,7 +1,7 @@
 """The verdict as one sentence."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from exporter.diagnosis.diagnose import Finding
 from exporter.diagnosis.stacks import library_frame, site_frame, stuck_worker, telling_stack
@@ -19,6 +19,8 @@ _STATES = {  # of one rank, and of several
     "dead": ("died {} ago", "died {} ago"),
     "finished": ("exited {} ago", "exited {} ago"),
     "running": ("has not arrived", "have not arrived"),
+    "recorder": ("has not arrived", "have not arrived"),
+    "missing": ("has left no usable dump", "have left no usable dump"),
 }
 
 
@@ -39,6 +41,19 @@ def name_operation(operation: Operation, *, detailed: bool = False) -> str:
     return f"{operation.signature if detailed else operation.op}{position} of {operation.group}"
 
 
+def name_state(rank: Rank) -> str:
+    """A flight recorder cannot tell whether a rank that waits for nobody is idle."""
+    if rank.source == "live" or rank.waits:
+        return rank.state
+    return "no dump" if rank.source == "missing" else "not waiting"
+
+
+def name_stall(ranks: Sequence[Rank]) -> str:
+    """How long all of them have made no progress, if they have not and it is known."""
+    seconds = min(rank.stalled for rank in ranks)
+    return name_seconds(seconds) if seconds and ranks[0].state != "running" else ""
+
+
 def name_seconds(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
@@ -52,15 +67,7 @@ def summarise(finding: Finding, ranks: Sequence[Rank]) -> str:
         others = [by_number[number] for number in sorted(by_number.keys() - finding.culprits)]
         text = "ranks wait for each other: " + _join(_waiting(culprits) + _waiting(others))
     elif finding.cause == "transport" and finding.position:
-        inside = [rank for rank in ranks if find(rank.pending, finding.position)]
-        text = (
-            f"every member has issued {name_operation(finding.position)} and it has not completed"
-            f" for {name_seconds(finding.position.age)}; no rank is to blame, so check the links"
-            f" and devices{_hosts(inside, ' of ')}"
-        )
-        calls = [find(rank.pending, finding.position) for rank in inside]
-        if all(call and call.on_device and call.started is None for call in calls):
-            text += "; on classic NCCL, TORCH_NCCL_ENABLE_TIMING=1 would name a stuck GPU"
+        text = _transport(finding.position, finding.waits, by_number)
     else:
         lagging = lagging_ranks(finding.waits).intersection(finding.culprits)
         absent = _absent([rank for rank in culprits if rank.rank not in lagging])
@@ -98,23 +105,53 @@ def _place(rank: Rank, stack: Stack, *, deep: bool = True) -> str:
     return text
 
 
+def _last_call(rank: Rank) -> str:
+    """All that a flight recorder knows of where a rank is."""
+    if rank.pending or not rank.recent:
+        return ""
+    last = rank.recent[-1]
+    if not (place := _place(rank, last.stack)):  # autograd's thread has no frame of the user's
+        frames = [frame for frame in last.stack if frame.origin == "torch"]
+        place = f" under {frames[-1].function}() at {frames[-1].short_site}" if frames else ""
+    return f", and last issued {name_operation(last)}{place}"
+
+
 def _absent(culprits: Sequence[Rank]) -> list[str]:
     alike = defaultdict(list)
     for rank in culprits:
-        place = _place(rank, telling_stack(rank))
+        place = _place(rank, telling_stack(rank)) if rank.source == "live" else _last_call(rank)
         if stuck_worker(rank):
             place += " of a DataLoader worker"
         if rank.exception:
             place += f", after {rank.exception[:120]}"
         if queued := next((op for op in rank.pending if op.started is False), None):
             place += f", and its GPU has not started {name_operation(queued)}"
-        alike[rank.state, place].append(rank)
+            place += _place(rank, queued.stack) if rank.source == "recorder" else ""
+        alike[rank.state if rank.source == "live" else rank.source, place].append(rank)
     clauses = []
     for (state, place), same in sorted(alike.items(), key=lambda item: len(item[1])):
         seconds = min(rank.stalled if state == "busy" else rank.quiet for rank in same)
         doing = _STATES.get(state, _STATES["running"])[len(same) > 1].format(name_seconds(seconds))
         clauses.append(f"{name_ranks(r.rank for r in same)}{_hosts(same)} {doing}{place}")
     return clauses
+
+
+def _transport(position: Operation, waits: Sequence[Wait], ranks: Mapping[int, Rank]) -> str:
+    what = f"every member has issued {name_operation(position)}"
+    inside = [rank for rank in ranks.values() if find(rank.pending, position)]
+    if position.is_transfer:
+        wait = next(wait for wait in waits if wait.operation is position)
+        inside = [ranks[number] for number in sorted({*wait.ranks, *wait.members})]
+        what = f"the {name_operation(position)} of rank {wait.ranks[0]} has met its other half"
+    age = f" for {name_seconds(position.age)}" if position.age else ""
+    text = (
+        f"{what} and it has not completed{age}; no rank is to blame, so check the links"
+        f" and devices{_hosts(inside, ' of ')}"
+    )
+    calls = [find(rank.pending, position) for rank in inside]
+    if all(call and call.on_device and call.started is None for call in calls):
+        text += "; on classic NCCL, TORCH_NCCL_ENABLE_TIMING=1 would name a stuck GPU"
+    return text
 
 
 def _lagging(waits: Sequence[Wait], culprits: Sequence[Rank]) -> list[str]:

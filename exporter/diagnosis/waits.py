@@ -1,14 +1,15 @@
 """Who waits for whom."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
+from itertools import filterfalse, takewhile
 
 from exporter.model.snapshots import CANNOT_ACT, Operation, Rank
 from exporter.ranges import parse_ranks
 
 # No member can finish one of these before every member has taken part.
-_NEEDS_EVERYONE = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
+NEEDS_EVERYONE = ("all_reduce", "all_gather", "reduce_scatter", "barrier")
 
 
 @dataclass(eq=False)
@@ -55,7 +56,7 @@ def has_completed(rank: Rank, operation: Operation) -> bool:
 
 
 def completed_by_a_peer(operation: Operation, peers: Iterable[Rank]) -> bool:
-    return operation.op in _NEEDS_EVERYONE and any(has_completed(peer, operation) for peer in peers)
+    return operation.op in NEEDS_EVERYONE and any(has_completed(peer, operation) for peer in peers)
 
 
 def has_finished(rank: Rank, operation: Operation) -> bool:
@@ -67,6 +68,69 @@ def has_finished(rank: Rank, operation: Operation) -> bool:
         return False
     own = find(rank.recent, operation)
     return own is None or not own.error
+
+
+def front(rank: Rank) -> tuple[Operation, ...]:
+    """The waits that are queued behind no other: the oldest, with the rest of its batch."""
+    return (*rank.waits[:1], *takewhile(lambda wait: wait.batched, rank.waits[1:]))
+
+
+def at_the_front(rank: Rank, operation: Operation) -> bool:
+    return operation in front(rank) if operation.is_transfer else bool(find(front(rank), operation))
+
+
+def is_other_half(transfer: Operation, owner: int, other: Operation) -> bool:
+    """Whether the peer's `other` is the recv for this send, or the send for this recv."""
+    same_group = other.is_transfer and other.group == transfer.group
+    return same_group and other.op != transfer.op and other.root in (owner, None)
+
+
+def front_waits(waits: Sequence[Wait], ranks: Mapping[int, Rank]) -> list[Wait]:
+    """The waits at the front of the ranks' queues. Whoever has not got that far is missing."""
+    fronts = []
+    for wait in waits:
+        operation = wait.operation
+        if not (waiters := [n for n in wait.ranks if at_the_front(ranks[n], operation)]):
+            continue
+        if operation.is_transfer:
+            peer = None if operation.root is None else ranks.get(operation.root)
+            halves = front(peer) if peer else ()
+            met = any(is_other_half(operation, waiters[0], other) for other in halves)
+            missing = [] if met else wait.missing
+        else:
+            missing = list(set(wait.ranks).difference(waiters).union(wait.missing))
+        fronts.append(replace(wait, ranks=waiters, missing=missing))
+    return fronts
+
+
+def stopped_short(numbers: Iterable[int], ranks: Mapping[int, Rank]) -> set[int]:
+    """Those that have not issued a collective which a peer queued behind the same operations.
+
+    What they wait in did not hold up the peer's host, so theirs has stopped for its own reasons.
+    """
+
+    def kinds(operations: Sequence[Operation]) -> list[tuple[str, str]]:
+        return [(op.op, op.group.partition("[")[0]) for op in operations]
+
+    def meets_head_on(rank: Rank) -> bool:
+        own = rank.waits[0]
+        peer = ranks.get(own.root) if own.is_transfer and own.root is not None else None
+        mirrored = (own.group, own.op, rank.rank)
+        return bool(peer and mirrored in ((op.group, op.op, op.root) for op in front(peer)))
+
+    queues = {
+        (op.group, op.seq): (rank.pending, index)
+        for rank in ranks.values()
+        for index, op in enumerate(rank.pending)
+        if index and op.on_device and op.is_collective
+    }
+    found = set()
+    for rank in filterfalse(meets_head_on, map(ranks.__getitem__, numbers)):
+        for group in rank.groups.values():
+            queue, index = queues.get((group.name, group.position + 1), ((), 0))
+            if index == len(rank.pending) and kinds(queue[:index]) == kinds(rank.pending):
+                found.add(rank.rank)
+    return found
 
 
 def wait_graph(ranks: Sequence[Rank]) -> list[Wait]:
@@ -92,6 +156,10 @@ def wait_graph(ranks: Sequence[Rank]) -> list[Wait]:
             wait.missing = able if able or wait.unseen else wait.missing
         wait.lagging = _lagging(wait, by_number)
     if lagging := lagging_ranks(waits.values()):
+        for wait in waits.values():
+            if wait.operation.op == "all_to_all":  # which hardly ends anywhere without them
+                wait.lagging = _lagging(wait, by_number, lagging)
+        lagging = lagging_ranks(waits.values())
         for wait in waits.values():  # what such a rank has queued since will never run
             if not wait.lagging and wait.operation.is_collective:
                 queued = lagging.intersection(wait.members).difference(wait.missing)
@@ -103,7 +171,7 @@ def lagging_ranks(waits: Iterable[Wait]) -> set[int]:
     return {number for wait in waits for number in wait.lagging}
 
 
-def _lagging(wait: Wait, ranks: Mapping[int, Rank]) -> list[int]:
+def _lagging(wait: Wait, ranks: Mapping[int, Rank], known: Set[int] = frozenset()) -> list[int]:
     """The ranks whose device has not finished a collective that at least half its members have.
 
     If fewer have finished, or if it runs on the hosts, a link is as likely to be at fault.
@@ -114,10 +182,10 @@ def _lagging(wait: Wait, ranks: Mapping[int, Rank]) -> list[int]:
     finished = sum(n in ranks and has_finished(ranks[n], operation) for n in wait.members)
     if 2 * finished < len(wait.members) or not finished:
         return []
-    if operation.op in _NEEDS_EVERYONE:
+    if operation.op in NEEDS_EVERYONE:
         return list(wait.ranks)
     # Some members of a broadcast rightly finish while the rest wait for one that is held up.
-    first_in_line = [n for n in wait.ranks if not find(ranks[n].waits[1:], operation)]
+    first_in_line = [n for n in wait.ranks if n in known or at_the_front(ranks[n], operation)]
     return first_in_line if finished + len(first_in_line) == len(wait.members) else []
 
 

@@ -12,6 +12,7 @@ State = Literal[
     "running", "waiting", "busy", "idle", "gil_held", "stopped", "dead", "finished"
 ]  # fmt: skip
 Cause = Literal["absent", "mismatch", "cycle", "transport", "stalled"]
+Source = Literal["live", "recorder", "missing"]
 Origin = Literal["user", "package", "torch", "python", "exporter", "native"]
 
 GONE: tuple[State, ...] = ("dead", "finished")
@@ -72,6 +73,7 @@ class Operation:
     exception: str = ""  # being handled when it was issued
     error: str = ""  # what it failed with
     on_device: bool = False  # its call returned once it was queued, as with NCCL
+    batched: bool = False  # it runs together with the operation before it
 
     @property
     def is_transfer(self) -> bool:
@@ -132,6 +134,8 @@ class Rank:
     host: str = ""
     pid: int = 0
     scheduler: dict[str, str] = field(default_factory=dict)  # slurm_job_id, k8s_namespace, k8s_job
+    # A flight recorder's dump shows only operations: `idle` then means that it waits in none.
+    source: Source = "live"
 
     state: State = "running"
     step: int = 0

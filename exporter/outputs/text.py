@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from exporter.diagnosis.history import first_divergences
 from exporter.diagnosis.stacks import SharedStack, merge, merge_stacks, site_frame, telling_stack
-from exporter.diagnosis.summary import name_operation, name_ranks, name_seconds
+from exporter.diagnosis.summary import name_operation, name_ranks, name_stall, name_state
+from exporter.diagnosis.waits import front
 from exporter.model.snapshots import Frame, Incident, Operation, Rank, Stack
 
 PREFIX = "[hang-exporter]"
@@ -71,19 +72,21 @@ def rank_table(ranks: Sequence[Rank], most: int = 64) -> list[str]:
     """One row a rank or, beyond `most` ranks, one row for those that look alike."""
     rows: dict[tuple[object, ...], list[Rank]] = defaultdict(list)
     for rank in sorted(ranks, key=lambda rank: rank.rank):
-        rows[(rank.rank,) if len(ranks) <= most else (rank.state, _doing(rank))].append(rank)
+        rows[(rank.rank,) if len(ranks) <= most else (name_state(rank), _doing(rank))].append(rank)
     shown = list(rows.values()) if len(ranks) <= most else sorted(rows.values(), key=len)[:most]
-    table = [("RANK", "HOST", "STATE", "STEP", "NO PROGRESS", "WHERE")]
+    table: list[tuple[str, ...]] = [("RANK", "HOST", "STATE", "STEP", "NO PROGRESS", "WHERE")]
     for same in shown:
         hosts, first = {rank.host for rank in same}, same[0]
         table.append((
             name_ranks(rank.rank for rank in same).partition(" ")[2],
             printable(first.host) if len(hosts) == 1 else f"{len(hosts)} hosts",
-            first.state,
-            str(min(rank.step for rank in same)),
-            "" if first.state == "running" else name_seconds(min(rank.stalled for rank in same)),
+            name_state(first),
+            str(min(rank.step for rank in same)) if first.source == "live" else "",
+            name_stall(same),
             _doing(first),
         ))  # fmt: skip
+    if ranks and all(rank.source != "live" for rank in ranks):  # no host or step is known
+        table = list(zip(*(c for c in zip(*table, strict=True) if any(c[1:])), strict=True))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     return lines + [f"… and {len(rows) - len(shown)} more rows"] * (len(rows) > len(shown))
@@ -94,13 +97,24 @@ def full_report(incident: Incident) -> str:
     times = [f"{'Detected' if incident.cause else 'Taken'} {moment(incident.detected_at)}"]
     if incident.resolved_at:
         times.append(f"resolved {moment(incident.resolved_at)}")
-    waits = [(rank.rank, op) for rank in ranks for op in rank.waits]
+    waits = [
+        (rank.rank, op)
+        for rank in ranks
+        for op in (rank.waits if rank.source == "live" else front(rank))
+    ]
+    last_calls = [
+        (rank.rank, op)
+        for rank in ranks
+        if rank.source == "recorder" and not rank.waits and rank.rank in incident.culprits
+        for op in rank.recent[-1:]
+    ]
     failures = [(rank.rank, op) for rank in ranks for op in rank.recent if op.error]
     sections: list[Iterable[str]] = [
         [_headline(incident), ", ".join(times), *(f"Note: {note}" for note in incident.notes)],
         rank_table(ranks),
         _call_stacks(waits, "issued", FULL_FRAMES, FULL_STACKS),
         failure_lines(failures),
+        _call_stacks(last_calls, "last issued", FULL_FRAMES, FULL_STACKS),
         _divergences(ranks, skip_current=False),
         dump_lines(ranks),
     ]
@@ -109,6 +123,8 @@ def full_report(incident: Incident) -> str:
 
 
 def _headline(incident: Incident) -> str:
+    if incident.cause is None and any(rank.source != "live" for rank in incident.ranks):
+        return f"No verdict on {incident.run}: {incident.summary}"
     if incident.cause is None:
         return f"Stacks of {incident.run}" + (f": {incident.summary}" if incident.summary else "")
     return f"HANG ({incident.cause}) in {incident.run}: {incident.summary}"

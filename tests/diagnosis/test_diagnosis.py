@@ -103,6 +103,9 @@ BARRIER = Operation("g", "barrier", 5)
 
 QUEUED, NEXT = replace(REDUCE, on_device=True), replace(REDUCE, seq=6, on_device=True)
 BROADCAST = Operation("g", "broadcast", 5, root=0, on_device=True)
+EXCHANGE = Operation("g", "all_to_all", 5, on_device=True)
+IN_PAIR = replace(QUEUED, group="h")
+PAIRED = {"groups": {"g": Group("g", "0-3", 5), "h": Group("h", "0,3", 5)}}
 PAST = {"groups": {"g": Group("g", "0-3", 5)}}
 
 
@@ -112,6 +115,14 @@ def send(peer):
 
 def recv(peer):
     return Operation("g", "recv", -1, root=peer)
+
+
+def batched(operation):
+    return replace(operation, batched=True)
+
+
+def queue(*operations):
+    return {"waits": operations, "pending": operations}
 
 
 CASES = {
@@ -138,6 +149,18 @@ CASES = {
         ("absent", [3]),
     ),
     "a broadcast that one never finishes": (world(NEXT, NEXT, BROADCAST), ("absent", [2])),
+    "two GPUs that lag, one of them further back": (
+        world(
+            "idle",
+            "idle",
+            EXCHANGE,
+            EXCHANGE,
+            rank0=PAIRED,
+            rank1=PAST,
+            rank3=PAIRED | queue(IN_PAIR, EXCHANGE),
+        ),
+        ("absent", [2, 3]),
+    ),
     "other sizes": (world(REDUCE, REDUCE, replace(REDUCE, size=9)), ("mismatch", [2])),
     "other dtypes": (world(replace(REDUCE, dtype="half"), REDUCE, REDUCE), ("mismatch", [0])),
     "other roots": (world(replace(REDUCE, root=0), replace(REDUCE, root=1)), ("mismatch", [0, 1])),
@@ -146,6 +169,31 @@ CASES = {
     "both receive first": (world(recv(1), recv(0), BARRIER, quiet=SHORT), ("cycle", [0, 1])),
     "a ring of sends": (world(send(1), send(2), send(0), quiet=SHORT), ("cycle", [0, 1, 2])),
     "a slow transfer": (world(send(1), recv(0), quiet=SHORT), None),
+    "one that never ends": (world(send(1), recv(0)), ("transport", [])),
+    "batches that have met": (
+        world(
+            send(1),
+            send(0),
+            rank0=queue(send(1), batched(recv(1))),
+            rank1=queue(send(0), batched(recv(0))),
+        ),
+        ("transport", []),
+    ),
+    "both queue their send first": (
+        world(send(1), send(0), rank0=queue(send(1), recv(1)), rank1=queue(send(0), recv(0))),
+        ("cycle", [0, 1]),
+    ),
+    "a host that stopped behind a recv which its peer went past": (
+        world(
+            QUEUED,
+            recv(2),
+            send(1),
+            rank0=queue(recv(2), QUEUED),
+            rank1={"groups": {"g": Group("g", "0-1", 4)}},
+            rank2=queue(replace(send(1), group="h")) | {"groups": {}},
+        ),
+        ("cycle", [1]),
+    ),
     "a cycle with a rank at work": (world(send(1), send(0), rank0={"computing": True}), None),
     "a recv from anyone": (world(recv(None), "idle", "idle"), ("absent", [1, 2])),
     "of whom one has finished": (world(recv(None), "finished", "idle", quiet=SHORT), None),

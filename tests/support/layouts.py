@@ -48,6 +48,7 @@ class Layout:
                 for each in arrived.pop(key):
                     at[each] += 1
                     ready.append(each)
+        self.done = at  # how much of its program each rank has got through
         texts = {name: format_ranks(ranks, compact=True) for name, ranks in self.members.items()}
         ranks = []
         for number, program in self.programs.items():

@@ -18,7 +18,7 @@ _HEAD = Markup(
     " content=\"default-src 'none'; style-src 'unsafe-inline'\">"
 )
 _CAUSES = {
-    "absent": "Ranks wait for one that has not arrived",
+    "absent": "Ranks wait for one that has not done its part",
     "mismatch": "Ranks issued different collectives",
     "cycle": "Ranks wait for each other",
     "transport": "A collective that every member issued does not complete",
@@ -48,7 +48,7 @@ def html_report(incident: Incident, sources: Sequence[str] = ()) -> str:
         ),
         "calls": (
             "Stuck calls",
-            "Where each unfinished or failed operation was issued, innermost frame first.",
+            "Where each unfinished or failed operation, or a culprit's last, was issued.",
             call_stacks(ranks, culprits),
         ),
         "stacks": (
@@ -98,8 +98,9 @@ def _facts(incident: Incident) -> Iterator[tuple[str, Content]]:
         if known := sorted(values - {""}):
             more = f" and {len(known) - 2:,} more" if len(known) > 2 else ""
             yield name, ", ".join(known[:2]) + more
-    hosts = len({rank.host for rank in incident.ranks})
-    yield "Seen", f"{counted(len(incident.ranks), 'rank')} on {counted(hosts, 'host')}"
+    seen = counted(sum(rank.source != "missing" for rank in incident.ranks), "rank")
+    hosts = len({rank.host for rank in incident.ranks} - {""})
+    yield "Seen", f"{seen} on {counted(hosts, 'host')}" if hosts else seen
     yield "Detected" if incident.cause else "Taken", moment(incident.detected_at)
     if incident.resolved_at is not None:
         yield "Lasted", name_seconds(incident.resolved_at - incident.started_at)

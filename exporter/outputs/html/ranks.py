@@ -3,24 +3,22 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from exporter.diagnosis.summary import name_operation, name_seconds
+from exporter.diagnosis.summary import name_operation, name_stall, name_state
 from exporter.model.snapshots import Rank
 from exporter.outputs.html.tags import Content, Markup, counted, left_out, ranks_chip, table, tag
 from exporter.outputs.html.waits import name_waits
 
 _MOST_TILES = 64
 _MOST_ROWS = 24
-_UNSEEN = "unseen"
-_NAMES = {"gil_held": "GIL held", _UNSEEN: "in no file"}
 
 
 def rank_overview(ranks: Sequence[Rank], culprits: Collection[int]) -> list[Content]:
     by_number = {rank.rank: rank for rank in ranks}
     size = max(max(by_number) + 1, *(rank.world_size for rank in ranks))
-    counts = Counter[str](rank.state for rank in ranks) + Counter({_UNSEEN: size - len(ranks)})
+    counts = Counter(map(_state, ranks)) + Counter({_state(None): size - len(ranks)})
     legend = [
-        tag("li", tag("i", css=state), f"{count:,} {_NAMES.get(state, state)}")
-        for state, count in counts.most_common()
+        tag("li", tag("i", css=css), f"{count:,} {name}")
+        for (css, name), count in counts.most_common()
     ]
     if culprits:
         legend.append(tag("li", tag("i", css="culprit"), counted(len(culprits), "culprit")))
@@ -32,18 +30,28 @@ def rank_overview(ranks: Sequence[Rank], culprits: Collection[int]) -> list[Cont
     return [tag("ul", legend, css="legend"), grid, _table(ranks, culprits)]
 
 
+def _state(rank: Rank | None) -> tuple[str, str]:
+    """Its style and its name."""
+    if rank is None or rank.source == "missing":
+        return "unseen", "in no file"
+    return rank.state, "GIL held" if rank.state == "gil_held" else name_state(rank)
+
+
 def _look(number: int, rank: Rank | None, culprits: Collection[int]) -> dict[str, str]:
-    css = f"rank {rank.state if rank else _UNSEEN}{' culprit' * (number in culprits)}"
+    css = f"rank {_state(rank)[0]}{' culprit' * (number in culprits)}"
     if rank is None:
         return {"css": css, "title": f"rank {number}: in no file"}
-    facts = [f"rank {number}: {rank.state}", rank.host, f"step {rank.step}"]
+    facts = [
+        f"rank {number}: {name_state(rank)}",
+        rank.host,
+        f"step {rank.step}" * (rank.source == "live"),
+    ]
     facts += [*map(name_operation, rank.waits[:1]), rank.site.rpartition("/")[2]]
     return {"css": css, "title": " · ".join(filter(None, facts))}
 
 
 def _tile(number: int, rank: Rank | None, culprits: Collection[int]) -> Markup:
-    state = rank.state if rank else _UNSEEN
-    content = tag("b", str(number)), _NAMES.get(state, state)
+    content = tag("b", str(number)), _state(rank)[1]
     return tag("div", content, **_look(number, rank, culprits))
 
 
@@ -65,7 +73,9 @@ def _table(ranks: Sequence[Rank], culprits: Collection[int]) -> Content:
         # A large job has hundreds of groups of a kind, all doing the same.
         doing = tuple((wait.op, wait.group.partition("[")[0]) for wait in rank.waits[:1])
         own = rank.rank if len(ranks) <= 8 else None
-        alike[rank.rank not in culprits, own, rank.state, rank.site, rank.phase, doing].append(rank)
+        alike[rank.rank not in culprits, own, _state(rank), rank.site, rank.phase, doing].append(
+            rank
+        )
     ordered = sorted(alike.values(), key=lambda same: (same[0].rank not in culprits, len(same)))
     headings = ("Ranks", "Host", "State", "Step", "No progress", "Where")
     rows = (_table_row(same, culprits) for same in ordered[:_MOST_ROWS])
@@ -80,9 +90,9 @@ def _table_row(same: list[Rank], culprits: Collection[int]) -> Markup:
     cells: list[Content] = [
         ranks_chip([rank.rank for rank in same], culprits),
         first.host if len(hosts) == 1 else counted(len(hosts), "host"),
-        (tag("i", css=f"dot {first.state}"), _NAMES.get(first.state, first.state)),
-        str(low) if low == high else f"{low}-{high}",
-        "" if first.state == "running" else name_seconds(min(rank.stalled for rank in same)),
+        (tag("i", css=f"dot {_state(first)[0]}"), _state(first)[1]),
+        "" if first.source != "live" else str(low) if low == high else f"{low}-{high}",
+        name_stall(same),
         (first.phase and f"phase {first.phase} ", doing and f"{doing} ", first.site and site),
     ]
     return tag("tr", (tag("td", cell) for cell in cells))

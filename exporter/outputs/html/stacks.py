@@ -41,7 +41,8 @@ def thread_stacks(ranks: Sequence[Rank], culprits: Collection[int]) -> list[Cont
 def call_stacks(ranks: Sequence[Rank], culprits: Collection[int]) -> list[Content]:
     alike = defaultdict(list)
     for rank in ranks:
-        for op in (*(rank.waits or rank.pending), *(op for op in rank.recent if op.error)):
+        last = rank.recent[-1:] if rank.source == "recorder" and rank.rank in culprits else ()
+        for op in (*(rank.waits or rank.pending or last), *(op for op in rank.recent if op.error)):
             kind = op.signature, op.group.partition("[")[0]
             alike[kind, op.stack, op.exception, op.error].append((rank.rank, op))
     ordered = sorted(

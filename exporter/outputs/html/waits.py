@@ -78,7 +78,7 @@ def _row(same: list[Wait], culprits: Collection[int]) -> Markup:
         awaited.append(tag("span", "nobody: its peers have finished it", css="hint"))
     elif not missing:
         awaited.append(tag("span", "nobody: every member has issued it", css="hint"))
-    age = name_seconds(max(wait.operation.age for wait in same))
+    age = max(wait.operation.age for wait in same)
     return tag(
         "div",
         tag("div", ranks_chip({n for wait in same for n in wait.ranks}, culprits), css="from"),
@@ -86,7 +86,12 @@ def _row(same: list[Wait], culprits: Collection[int]) -> Markup:
             "div",
             tag("b", name_waits([wait.operation for wait in same])),
             tag("div", css="arrow"),
-            tag("span", site(operation.stack), f" for {age}", css="hint"),
+            tag(
+                "span",
+                site(operation.stack),
+                f" for {name_seconds(age)}" if age else "",
+                css="hint",
+            ),
             css="in",
         ),
         tag("div", awaited, css="for"),
