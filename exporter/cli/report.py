@@ -1,9 +1,15 @@
-"""`hang-exporter report PATH…`: one verdict from the files of many nodes."""
+"""`hang-exporter report PATH…`: one verdict from the files of many nodes, ours or torch's."""
 
 import argparse
+import contextlib
+import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import msgspec
+from tqdm import tqdm
 
 from exporter.cli import CommandError
 from exporter.diagnosis.join import Episode, episodes, join
@@ -12,21 +18,32 @@ from exporter.model.snapshots import Incident
 from exporter.outputs.html.page import html_report
 from exporter.outputs.text import full_report, moment, printable
 from exporter.readers import incident_files
+from exporter.readers.flight import files as flight_files
+from exporter.readers.flight import hangs
 from exporter.readers.incident_files import BadFile
+
+T = TypeVar("T")
 
 _MOST_LISTED = 20
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "paths", metavar="PATH", nargs="+", help="incident and dump files, or folders to search"
+        "paths",
+        metavar="PATH",
+        nargs="+",
+        help="incident files, our dumps or torch's flight-recorder dumps, or folders to search",
     )
-    parser.add_argument(
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument(
         "--html",
         metavar="FILE",
         nargs="?",
         const="-",
         help="write one self-contained page to FILE, or to standard output",
+    )
+    form.add_argument(
+        "--json", action="store_true", help="print one object in the incident file's format"
     )
     parser.add_argument("--run", metavar="NAME", help="read only the files of this run")
     parser.add_argument(
@@ -37,43 +54,97 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     if options.html and options.html.endswith(".json"):
         raise CommandError(f"--html would overwrite {options.html}; put --html after the paths")
-    files = _Files(options.paths, options.run)
-    while True:
-        found = episodes(files.outlines)
-        try:
-            chosen, incident = _choose(found, files, options.pick)
-            break
-        except BadFile:  # its outline was sound, and the episodes may differ without it
-            files.require_some()
-    sources = list(_sources(found, chosen, options.pick))
-    if options.html:
+    numbered = flight_files.numbered(options.paths)
+    dumps = flight_files.dumps_among(numbered)
+    files = _Files(options.paths, set(dumps))
+    if files.outlines:
+        incident, sources = _from_our_files(files, options)
+        sources += [f"Not read: torch's own dumps, such as {path}" for path in dumps[:1]]
+    elif dumps:
+        incident, sources = _from_torch_dumps(dumps, files, options)
+    else:
+        others = [path for path in numbered if path not in files.tried]
+        raise files.none_readable(f"; {others[0]} is neither" if others else "")
+    if options.json:
+        _write("-", json.dumps(msgspec.to_builtins(incident)) + "\n")
+    elif options.html:
         _write(options.html, html_report(incident, sources + files.skipped[:_MOST_LISTED]))
     else:
         _write("-", full_report(incident) + "\n" + "".join(f"{printable(s)}\n" for s in sources))
     return 0
 
 
+def _from_our_files(files: "_Files", options: argparse.Namespace) -> tuple[Incident, list[str]]:
+    _require_run(options.run, {file.run for file in files.outlines.values()})
+    files.outlines = {n: f for n, f in files.outlines.items() if options.run in (None, f.run)}
+    while files.outlines:
+        found = episodes(files.outlines)
+        with contextlib.suppress(BadFile):  # its outline was sound; the episodes may differ now
+            chosen, incident = _choose(found, files, options.pick)
+            return incident, list(_sources(found, chosen, options.pick))
+    raise files.none_readable()
+
+
+def _from_torch_dumps(
+    paths: Sequence[str], files: "_Files", options: argparse.Namespace
+) -> tuple[Incident, list[str]]:
+    tqdm.monitor_interval = 0  # no thread, since the readers are forked
+    with tqdm(total=len(paths), desc="Reading", unit=" dumps", leave=False, disable=None) as bar:
+        found = hangs.read(paths, files.skip, bar.update)
+    if not found:
+        raise files.none_readable()
+    _require_run(options.run, {each.run for each in found})
+    found = [each for each in found if options.run in (None, each.run)]
+    chosen = found[0] if options.pick is None else _picked(found, options.pick)
+    sources = [_read_from(chosen.paths)]
+    if len(found) > 1:
+        rule = "the one picked" if options.pick else "the newest"
+        sources.append(
+            f"Of {len(found)} sets of dumps, this is {rule} (*). --pick N shows another:"
+        )
+        for number, each in enumerate(found, 1):
+            if number <= _MOST_LISTED or each is chosen:
+                mark = "*" if each is chosen else " "
+                sources.append(f"{mark}{number:3}  {each.paths[0]} ({len(each.dumps)} in all)")
+    return hangs.verdict(chosen), sources
+
+
+def _require_run(run: str | None, runs: set[str]) -> None:
+    if run is not None and run not in runs:
+        known = ", ".join(sorted(runs)[:_MOST_LISTED])
+        raise CommandError(printable(f"no file is of run {run}; there are {known}"))
+
+
+def _picked(found: Sequence[T], pick: int) -> T:
+    if not 1 <= pick <= len(found):
+        raise CommandError(f"--pick {pick}: expected a number from 1 to {len(found)}")
+    return found[pick - 1]
+
+
+def _read_from(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 4} more files" if len(names) > 4 else ""
+    return f"Read from {', '.join(names[:4])}{more}"
+
+
 class _Files:
-    def __init__(self, paths: Sequence[str], run: str | None) -> None:
+    """The outlines of our own files, and the files of any kind that were skipped."""
+
+    def __init__(self, paths: Sequence[str], torch_dumps: set[str]) -> None:
         self.skipped: list[str] = []
         self.outlines: dict[str, Incident] = {}
+        self.tried = dict.fromkeys(incident_files.find(paths, self.skip))
         self._paths = paths
-        for name in incident_files.find(paths, self._skip):
+        for name in self.tried:
             try:
-                self.outlines[name] = incident_files.load(name, outline=True)
+                if name not in torch_dumps:
+                    self.outlines[name] = incident_files.load(name, outline=True)
             except BadFile as error:
-                self._skip(name, str(error))
-        self.require_some()
-        runs = sorted({file.run for file in self.outlines.values()})
-        if run is not None and run not in runs:
-            known = ", ".join(runs[:_MOST_LISTED])
-            raise CommandError(printable(f"no file is of run {run}; there are {known}"))
-        self.outlines = {n: file for n, file in self.outlines.items() if run in (None, file.run)}
+                self.skip(name, str(error))
 
-    def require_some(self) -> None:
-        if not self.outlines:
-            names, places = " or ".join(incident_files.NAMES), ", ".join(self._paths[:5])
-            raise CommandError(printable(f"no readable {names} in {places}"))
+    def none_readable(self, detail: str = "") -> CommandError:
+        names, places = " or ".join(incident_files.NAMES), ", ".join(self._paths[:5])
+        text = f"no readable {names} in {places}, and no flight-recorder dump{detail}"
+        return CommandError(printable(text))
 
     def verdict(self, episode: Episode) -> Incident:
         loaded = []
@@ -81,22 +152,21 @@ class _Files:
             try:
                 loaded.append(incident_files.load(name))
             except BadFile as error:
-                self._skip(name, str(error))
+                self.skip(name, str(error))
                 del self.outlines[name]
         if len(loaded) < len(episode.files):
             raise BadFile
         return join(loaded)
 
-    def _skip(self, name: str, reason: str) -> None:
+    def skip(self, name: str, reason: str) -> None:
         self.skipped.append(f"Skipped {name}: {reason}")
-        print(printable(f"hang-exporter: skipped {name}: {reason}"), file=sys.stderr)
+        tqdm.write(printable(f"hang-exporter: skipped {name}: {reason}"), file=sys.stderr)
 
 
 def _choose(found: list[Episode], files: _Files, pick: int | None) -> tuple[Episode, Incident]:
     if pick is not None:
-        if not 1 <= pick <= len(found):
-            raise CommandError(f"--pick {pick}: expected a number from 1 to {len(found)}")
-        return found[pick - 1], files.verdict(found[pick - 1])
+        episode = _picked(found, pick)
+        return episode, files.verdict(episode)
     for episode in found:
         if episode.may_be_hang:
             incident = files.verdict(episode)
@@ -106,9 +176,7 @@ def _choose(found: list[Episode], files: _Files, pick: int | None) -> tuple[Epis
 
 
 def _sources(found: list[Episode], chosen: Episode, pick: int | None) -> Iterator[str]:
-    names = sorted(chosen.files)
-    more = f" and {len(names) - 4} more files" if len(names) > 4 else ""
-    yield f"Read from {', '.join(names[:4])}{more}"
+    yield _read_from(sorted(chosen.files))
     if len(found) == 1:
         return
     rule = "the one picked" if pick else "the newest hang or, with none, the newest dump"
