@@ -49,6 +49,7 @@ def install(
     *,
     idle_limit: Duration | None = None,
     startup_limit: Duration | None = None,
+    remote_limit: Duration | None = None,
     busy_limit: Duration | None = None,
     dir: str | os.PathLike[str] | None = None,
     run: str | None = None,
@@ -151,7 +152,7 @@ def collective(name: str, group: Any = None) -> Iterator[None]:
 @contextlib.contextmanager
 def phase(name: str, limit: Duration) -> Iterator[None]:
     """Replace the idle, start-up and busy limits during a pause that the job knows about."""
-    seconds = _settings.checked("limit", limit, _settings.duration)
+    seconds = _settings.checked("limit", limit, _settings.limit)
     if _installation is None or _is_compiling():
         yield
     else:

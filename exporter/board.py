@@ -25,9 +25,12 @@ FILE_NAME = "hang-exporter-board"
 MAGIC, PID, PROGRESS, STEPS, STEP, STEP_BACKS, FAILURES, EXIT = range(8)
 BEAT, TRAINING_THREAD, STACKS_GIVEN, HEAP_END, LAST_STEP_AT, FLIGHT_GIVEN = range(8, 14)
 STREAM_HELD_UP = 14  # the training thread's stream has work that does not end
+TRAINING_TID = 15  # the kernel's number for TRAINING_THREAD
 # The only cells that the watcher writes.
 STACKS_WANTED, FLIGHT_WANTED, WATCHER_PID, WATCHER_BEAT = range(16, 20)
 DISMISSED = 31  # a real rank has the number that this process stood for
+# When the training thread last asked the store, or a future. Infinite while it is inside.
+IN_STORE_AT, IN_FUTURE_AT = 20, 21
 EXIT_CLEAN, EXIT_CRASH, EXIT_INTERRUPTED, EXIT_UNINSTALLED = range(1, 5)
 
 # A histogram is a count for each bucket and +Inf, then a sum for each.
@@ -39,7 +42,12 @@ SUMS = len(BUCKETS) + 1
 HISTOGRAM_CELLS = 2 * SUMS
 STEP_HISTOGRAM = 32
 
-WAIT_COUNTERS, MAX_WAIT_COUNTERS = STEP_HISTOGRAM + HISTOGRAM_CELLS, 64
+# The bytes of the TCP connections that each thread has closed.
+CLOSED_BYTES, CLOSED_BYTES_CELLS = STEP_HISTOGRAM + HISTOGRAM_CELLS, 1024
+TCP_INFO_SIZE = 136
+_LARGEST_REQUEST = 4096
+
+WAIT_COUNTERS, MAX_WAIT_COUNTERS = CLOSED_BYTES + CLOSED_BYTES_CELLS, 64
 WAIT_COUNTER = struct.Struct("qqdd")  # calls, active, seconds of ended calls, sum of active starts
 
 # A call that bypasses c10d has the job's own name for it in place of a dtype. The first names get
@@ -68,6 +76,7 @@ class Record(NamedTuple):
     op: int
     seq: int
     on_device: int
+    side: int  # its thread has made calls while the training thread stepped
     dtype: int
     size: int
     root: int
@@ -78,7 +87,7 @@ class Record(NamedTuple):
 
 
 SET_UP_SEQ, TRANSFER_SEQ = 0, -1  # of operations that take no position in their group
-RECORD = struct.Struct("11qQd")
+RECORD = struct.Struct("12qQd")
 RECORD_CELLS = RECORD.size // 8
 RING, RING_RECORDS = GROUPS + MAX_GROUPS * GROUP_CELLS, 4096
 RING_END = RING + RING_RECORDS * RECORD_CELLS
@@ -178,6 +187,21 @@ def create() -> tuple[Board, int]:
         raise
     board.cells[MAGIC], board.cells[PID] = MAGIC_NUMBER, os.getpid()
     return board, descriptor
+
+
+def closed_bytes_cell(thread_id: int) -> int:
+    return CLOSED_BYTES + thread_id % CLOSED_BYTES_CELLS
+
+
+def tcp_bytes(info: bytes) -> tuple[int, int]:
+    """Sent and received, from the kernel's `tcp_info`."""
+    sent, received = struct.unpack_from("QQ", info.ljust(TCP_INFO_SIZE, b"\0"), 120)
+    return sent, received
+
+
+def is_conversation(sent: int, received: int) -> bool:
+    """A request that gets no answer is none. The kernel counts a FIN as one byte."""
+    return received > 1 or sent > _LARGEST_REQUEST
 
 
 def socket_address(key: str) -> str:

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple, get_args
 
+OFF = 1e9  # seconds: a limit that is never reached, and that JSON and PromQL take as a number
 LOG_IDLE_LIMIT = 600.0  # a log cannot show that a rank is busy
 
 
@@ -32,6 +33,11 @@ def duration(value: object) -> float:
     if "-" in text.replace("e-", "") or not 0 < seconds < math.inf:
         raise ValueError("must be a positive, finite time")
     return seconds
+
+
+def limit(value: object) -> float:
+    """A duration, or `off`."""
+    return OFF if str(value).strip().lower() == "off" else duration(value)
 
 
 def _interval(value: object) -> float | None:
@@ -99,9 +105,9 @@ def _whole(maximum: int) -> Callable[[object], int]:
 class Settings(NamedTuple):
     """Each setting, with the function that parses and checks it, and its default."""
 
-    idle_limit: Annotated[float, duration] = 30.0
-    startup_limit: Annotated[float, duration] = 300.0
-    busy_limit: Annotated[float | None, duration] = None  # None: from the group's timeout
+    idle_limit: Annotated[float, limit] = 30.0
+    startup_limit: Annotated[float, limit] = 300.0
+    busy_limit: Annotated[float | None, limit] = None  # None: from the group's timeout
     dir: Annotated[str | None, _folder] = None
     run: Annotated[str | None, _name] = None
     dump_interval: Annotated[float | None, _interval] = None
@@ -114,6 +120,7 @@ class Settings(NamedTuple):
     file_sd_dir: Annotated[str | None, _folder] = None
     merge_above: Annotated[int, _whole(1 << 20)] = 256
     log_level: Annotated[str, _one_of("debug", "info", "warning", "error")] = "warning"
+    remote_limit: Annotated[float, limit] = 300.0
 
     @property
     def listen_host(self) -> str:

@@ -109,7 +109,7 @@ def _sockets() -> Iterator[Result]:
         socket.create_server(("127.0.0.1", 0)) as server,
         socket.create_connection(server.getsockname()) as client,
     ):
-        seen = os.fstat(client.fileno()).st_ino in tcp.tcp_bytes()
+        seen = os.fstat(client.fileno()).st_ino in tcp.connections()
     if seen:
         yield Result("ok", "socket traffic", "can be seen, so an upload counts as work")
     else:

@@ -8,8 +8,9 @@ from exporter.outputs import otlp_settings
 from exporter.settings import SettingError, Settings
 
 _FLAGS = {
-    "idle_limit": ("TIME", "how long ranks may be idle, such as 90, 90s or 5m"),
+    "idle_limit": ("TIME", "how long ranks may be idle, such as 90, 90s, 5m or off"),
     "startup_limit": ("TIME", "the same before the first step (default: 5m)"),
+    "remote_limit": ("TIME", "how long a rank may wait for a silent service (default: 5m)"),
     "busy_limit": ("TIME", "how long a busy rank may hold the others up"),
     "dir": ("FOLDER", "where incident files and dumps go"),
     "run": ("NAME", "the job's name: equal on all its nodes, different for two jobs"),

@@ -104,9 +104,12 @@ class _World:
     def absent(self) -> Finding | None:
         if not (culprits := roots(self.waits, self.ranks)):
             return None
+        if askers := {number for number in culprits if self.ranks[number].in_store}:
+            culprits = culprits - askers or self._could_set_a_key() or culprits
         proven = {number for number in culprits if not self._can_act(number)}
         culprits = proven or culprits
-        held_up = [w for w in self.waits if not culprits.isdisjoint((*w.missing, *w.lagging))]
+        needed = culprits | askers
+        held_up = [w for w in self.waits if not needed.isdisjoint((*w.missing, *w.lagging))]
         waiters = [number for wait in held_up for number in wait.ranks]
         longest = [max(waiters, key=lambda number: self.ranks[number].quiet)]
         if proven:
@@ -135,7 +138,12 @@ class _World:
         if not self.whole or not all(r.can_stall and r.state != "running" for r in self.live):
             return None
         alive = tuple(sorted(rank.rank for rank in self.live))
+        if any(rank.in_store for rank in self.live) and (others := self._could_set_a_key()):
+            return Finding("absent", tuple(sorted(others)), self._until_limit(others, alive), True)
         return Finding("stalled", alive, self._until_limit(alive, alive), True)
+
+    def _could_set_a_key(self) -> set[int]:
+        return {r.rank for r in self.live if not (r.waits or r.in_store or r.state == "running")}
 
     def _sides(self, wait: Wait) -> dict[str, list[int]]:
         calls = []

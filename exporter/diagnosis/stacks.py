@@ -4,14 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from exporter.model.snapshots import Frame, Operation, Rank, Stack
+from exporter.model.snapshots import DeadThread, Frame, Operation, Rank, Stack
 
+_QUEUE_LASTS = 120.0
 _WORKER_ENTRY = "_worker_loop"
 _PROCESS_FILE = "/multiprocessing/process.py"
 _POOL_FILES = ("/multiprocessing/pool.py", "/concurrent/futures/process.py", "/process_executor.py")
 # Python frames under which a thread blocks or spins inside torch, whatever CPU it uses.
 _WAIT_FILES = ("/torch/distributed/distributed_c10d.py", "/_functional_collectives.py")
 _WAIT_FUNCTIONS = ("synchronize", "Stream.synchronize", "Event.synchronize")
+_LOOP_FILES = ("/asyncio/base_events.py", "/asyncio/runners.py", "/concurrent/futures/_base.py")
 _HOSTS = ("/ipykernel", "/IPython/", "/_pyrepl/", "/ray/")
 _PROMPTS = ("/pdb.py", "/bdb.py", "/code.py", "/pydevd.py")
 _CALL_ENTRIES = ("run_code", "actor_method_executor", "_resume_span")
@@ -74,6 +76,11 @@ def telling_stack(rank: Rank, operation: Operation | None = None) -> Stack:
     return next(filter(site_frame, (stuck_worker(rank), rank.stack, *others)), rank.stack)
 
 
+def recently_dead(rank: Rank) -> DeadThread | None:
+    """A thread that died in this stall, or so shortly before it that a queue had yet to run dry."""
+    return next((t for t in rank.dead_threads[::-1] if t.age < rank.stalled + _QUEUE_LASTS), None)
+
+
 def in_torch_wait(stack: Stack) -> bool:
     frame = next((f for f in stack if f.origin not in ("exporter", "native")), None)
     return (
@@ -81,6 +88,24 @@ def in_torch_wait(stack: Stack) -> bool:
         and frame.origin == "torch"
         and (frame.file.endswith(_WAIT_FILES) or frame.function in _WAIT_FUNCTIONS)
     )
+
+
+def in_torch(stack: Stack) -> bool:
+    return next((f.origin for f in stack if f.origin != "native"), None) == "torch"
+
+
+def in_backward(stack: Stack) -> bool:
+    return in_torch(stack) and "/torch/autograd/" in stack[0].file
+
+
+def in_event_loop(stack: Stack) -> bool:
+    """Whether the thread may be waiting for a coroutine, in a loop of its own or on a future."""
+    for frame in stack:
+        if frame.origin in ("user", "torch"):
+            break
+        if frame.file.endswith(_LOOP_FILES):
+            return True
+    return False
 
 
 def idle_by_design(stack: Stack) -> bool:

@@ -4,7 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from exporter.diagnosis.diagnose import Finding
-from exporter.diagnosis.stacks import library_frame, site_frame, stuck_worker, telling_stack
+from exporter.diagnosis.stacks import (
+    library_frame,
+    recently_dead,
+    site_frame,
+    stuck_worker,
+    telling_stack,
+)
 from exporter.diagnosis.waits import Wait, by_signature, find, lagging_ranks
 from exporter.model.snapshots import Operation, Rank, Stack
 from exporter.ranges import format_ranks
@@ -80,7 +86,7 @@ def summarise(finding: Finding, ranks: Sequence[Rank]) -> str:
 
 def summarise_part(ranks: Sequence[Rank]) -> str:
     """What these ranks are doing, with no verdict."""
-    return _join(_absent([rank for rank in ranks if not rank.waits]) + _waiting(ranks))
+    return _join(_absent([r for r in ranks if not (r.waits or r.in_store)]) + _waiting(ranks))
 
 
 def _join(clauses: list[str]) -> str:
@@ -122,6 +128,12 @@ def _absent(culprits: Sequence[Rank]) -> list[str]:
         place = _place(rank, telling_stack(rank)) if rank.source == "live" else _last_call(rank)
         if stuck_worker(rank):
             place += " of a DataLoader worker"
+        if rank.state == "busy" and rank.worker:
+            place += f", at work in {rank.worker}"
+        elif rank.waits_for:
+            place += f", waiting for {rank.waits_for}"
+        if rank.state != "busy" and (dead := recently_dead(rank)):
+            place += f", after its thread {dead.name} died of {dead.exception[:120]}"
         if rank.exception:
             place += f", after {rank.exception[:120]}"
         if queued := next((op for op in rank.pending if op.started is False), None):
@@ -174,6 +186,8 @@ def _waiting(ranks: Sequence[Rank]) -> list[str]:
         if rank.waits:
             place = _place(rank, telling_stack(rank), deep=False)
             alike[name_operation(rank.waits[0]) + place].append(rank.rank)
+        elif rank.in_store:
+            alike["the store" + _place(rank, rank.stack, deep=False)].append(rank.rank)
     return [
         f"{name_ranks(same)} wait{'s' * (len(same) == 1)} in {what}"
         for what, same in sorted(alike.items(), key=lambda item: -len(item[1]))

@@ -49,6 +49,16 @@ class Thread:
 
 
 @dataclass(frozen=True, slots=True)
+class DeadThread:
+    """A helper thread that an exception has ended."""
+
+    name: str
+    exception: str
+    age: float = 0.0  # seconds since then
+    stack: Stack = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Child:
     """A descendant of a rank, such as a DataLoader worker."""
 
@@ -144,10 +154,11 @@ class Rank:
     phase: str = ""
     stalled: float = 0.0  # seconds since it last made progress
     quiet: float = 0.0  # seconds since it last progressed, worked, entered a wait, stopped or died
-    idle_limit: float = 30.0  # in force now: the start-up, learned or phase limit
+    idle_limit: float = 30.0  # in force now: the start-up, learned, remote or phase limit
+    warn_limit: float | None = None  # the idle limit, while the remote limit stands in its place
     busy_limit: float = 1440.0
     computing: bool = False  # waiting, but it may be doing real work meanwhile
-    can_stall: bool = False  # it has made steps and has not lately idled by design
+    can_stall: bool = False  # it should be advancing: it is no prompt, and is not starting up
     ending: bool = False  # its job is being torn down
 
     # The rest is filled in only while the rank makes no progress, or for a dump.
@@ -157,6 +168,10 @@ class Rank:
     thread_name: str = ""
     exception: str = ""  # that has ended its main thread
     exception_stack: Stack = ()
+    worker: str = ""  # if it is busy, the thread, child or connection that does the work
+    waits_for: str = ""  # outside the job: a peer, an RPC, a file or a group
+    in_store: bool = False  # it waits for a key, which another rank should set
+    dead_threads: tuple[DeadThread, ...] = ()
     threads: tuple[Thread, ...] = ()  # the others
     children: tuple[Child, ...] = ()
     waits: tuple[Operation, ...] = ()  # what holds it up, oldest first; empty unless waiting

@@ -5,7 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from exporter.diagnosis.history import first_divergences
-from exporter.diagnosis.stacks import SharedStack, merge, merge_stacks, site_frame, telling_stack
+from exporter.diagnosis.stacks import (
+    SharedStack,
+    merge,
+    merge_stacks,
+    recently_dead,
+    site_frame,
+    telling_stack,
+)
 from exporter.diagnosis.summary import name_operation, name_ranks, name_stall, name_state
 from exporter.diagnosis.waits import front
 from exporter.model.snapshots import Frame, Incident, Operation, Rank, Stack
@@ -48,6 +55,7 @@ def verdict_lines(incident: Incident) -> Iterator[str]:
     culprits = [r for r in incident.ranks if r.rank in blamed and not r.waits]
     stacks = merge((rank.rank, telling_stack(rank)) for rank in culprits)
     yield from _shared_stacks(stacks, SHORT_FRAMES, SHORT_STACKS)
+    yield from _dead_threads(culprits, SHORT_FRAMES, SHORT_STACKS)
     waits = ((rank.rank, op) for rank in incident.ranks for op in rank.waits[:1])
     yield from _call_stacks(waits, "issued", SHORT_FRAMES, SHORT_STACKS)
     yield from _divergences(incident.ranks, skip_current=True)
@@ -116,6 +124,7 @@ def full_report(incident: Incident) -> str:
         failure_lines(failures),
         _call_stacks(last_calls, "last issued", FULL_FRAMES, FULL_STACKS),
         _divergences(ranks, skip_current=False),
+        _dead_threads(ranks, FULL_FRAMES, FULL_STACKS),
         dump_lines(ranks),
     ]
     blocks = ("\n".join(map(printable, section)) for section in sections)
@@ -137,6 +146,7 @@ def moment(unix_time: float) -> str:
 def _doing(rank: Rank) -> str:
     parts = [f"phase {rank.phase}" if rank.phase else ""]
     parts += [name_operation(operation) for operation in rank.waits[:1]]
+    parts.append(f"waiting for {rank.waits_for}" if rank.waits_for else "")
     parts.append(f"at {rank.site.rpartition('/')[2]}" if rank.site else "")
     return " ".join(filter(None, parts))
 
@@ -151,6 +161,12 @@ def _shared_stacks(stacks: Sequence[SharedStack], frames: int, most: int) -> Ite
         yield from (f"  {line}" for line in stack_lines(shared.stack, frames))
     if len(stacks) > most:
         yield f"… and {len(stacks) - most} more stacks"
+
+
+def _dead_threads(ranks: Sequence[Rank], frames: int, most: int) -> Iterator[str]:
+    for number, dead in [(r.rank, dead) for r in ranks if (dead := recently_dead(r))][:most]:
+        yield f"Thread {dead.name} of rank {number} died of {dead.exception}:"
+        yield from (f"  {line}" for line in stack_lines(dead.stack, frames))
 
 
 def _call_stacks(

@@ -38,7 +38,7 @@ class BoardWriter:
         self.board, number = board.create()
         self.descriptor = Descriptor(number)
         self.cells, self.reals = self.board.cells, self.board.reals
-        self.cells[board.TRAINING_THREAD] = threading.get_ident()
+        self.claim_thread()
         self.facts: dict[str, Any] = {"faults": {}, "counters": []}
         self._lock = threading.RLock()
         self._phases: list[tuple[str, float]] = []
@@ -64,6 +64,11 @@ class BoardWriter:
             yield
         except Exception as error:
             self.fault(feature, error)
+
+    def claim_thread(self) -> None:
+        """This one is the training thread."""
+        self.cells[board.TRAINING_THREAD] = threading.get_ident()
+        self.cells[board.TRAINING_TID] = threading.get_native_id()
 
     def progress(self) -> None:
         self.cells[PROGRESS] += 1

@@ -1,10 +1,11 @@
 """The hot path: writes each operation's issue and end to the board."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import cycle
-from threading import get_ident
+from threading import get_ident, local
 from time import monotonic
 from types import FrameType
 from typing import Any
@@ -23,9 +24,10 @@ from exporter.board import (
     RING,
     RING_END,
     SUMS,
+    TRAINING_THREAD,
 )
 from exporter.probes.board_writer import BoardWriter, describe
-from exporter.probes.frames import CallStacks, handled_exception
+from exporter.probes.frames import CallStacks, handled_exception, is_native_thread
 
 _pack_record = board.RECORD.pack_into
 _ERROR, _GROUP, _STACK = map(board.Record._fields.index, ("error", "group", "stack"))
@@ -52,6 +54,7 @@ class Call:
     issued_at: float
     dtype: Any
     size: int
+    is_side: bool = False  # then its end is no progress
     # What a device backend learns its end from.
     result: Any = None  # a future that holds no tensor
     probe: Any = None  # a function that asks the device
@@ -70,6 +73,7 @@ class CallLog:
         self._capture = CallStacks(writer.board).capture
         self._dtypes: dict[Any, int] = {None: 0}
         self._records = cycle(range(RING, RING_END, RECORD_CELLS))
+        self._steps_before_first_call = local()
         self.last_issue = 0.0
 
     def issue(
@@ -91,14 +95,15 @@ class CallLog:
         if cells[at] >= IN_FLIGHT:
             at = self._free_record()
         handled = handled_exception()
+        is_side = thread != cells[TRAINING_THREAD] and self._is_side_thread()
         _pack_record(
-            self._memory, at * 8, AWAITED, 0, group.number, op, seq, on_device,
+            self._memory, at * 8, AWAITED, 0, group.number, op, seq, on_device, is_side,
             self._dtypes.get(dtype) or self._add_dtype(dtype), size,
             group.members[root] if 0 <= root < len(group.members) else -1,
             self._capture(caller, thread),
             0 if handled is None else self.writer.board.store(describe(handled)), thread, now,
         )  # fmt: skip
-        return Call(at, group, op, seq, now, dtype, size)
+        return Call(at, group, op, seq, now, dtype, size, is_side)
 
     def complete(self, call: Call, seconds: float | None = None) -> None:
         """`seconds` is its latency, unless it has ended just now."""
@@ -106,7 +111,7 @@ class CallLog:
             seconds = monotonic() - call.issued_at
         cells, group = self.cells, call.group
         cells[call.record] = DONE
-        cells[PROGRESS] += 1
+        cells[PROGRESS] += not call.is_side
         if call.op < INIT and group.base:
             cell = group.histograms[call.op] or self.histogram(group, call.op)
             cell += bisect_left(BUCKETS, seconds)
@@ -140,6 +145,17 @@ class CallLog:
         cell = group.base + board.GROUP_HISTOGRAMS + index * board.HISTOGRAM_CELLS
         group.histograms[index] = cell
         return cell
+
+    def on_step(self) -> None:
+        """A thread that has ever stepped is no side thread."""
+        self._steps_before_first_call.count = math.inf
+
+    def _is_side_thread(self) -> bool:
+        """Whether the job has stepped since this thread's first call, as beside a heartbeat."""
+        if is_native_thread():  # autograd's, which calls on behalf of the training thread
+            return False
+        steps = self.cells[board.STEPS]
+        return bool(steps > vars(self._steps_before_first_call).setdefault("count", steps))
 
     def _free_record(self) -> int:
         for _ in range(_RECORDS_TRIED):

@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Mapping
 from types import CodeType, FrameType
 from typing import Any
 
@@ -21,13 +22,16 @@ THREAD_PREFIX = "hang-exporter"
 handled_exception = getattr(sys, "exception", lambda: sys.exc_info()[1])  # new in Python 3.11
 
 
+def place(frame: FrameType) -> tuple[str, int, str]:
+    code = frame.f_code
+    return code.co_filename, frame.f_lineno or 0, getattr(code, "co_qualname", code.co_name)
+
+
 def walk(frame: FrameType | None) -> list[tuple[str, int, str]]:
     frames: list[tuple[str, int, str]] = []
     while frame is not None and len(frames) < _MAX_DEPTH:
-        code = frame.f_code
-        if not code.co_filename.startswith(_PACKAGE):
-            name = getattr(code, "co_qualname", code.co_name)
-            frames.append((code.co_filename, frame.f_lineno or 0, name))
+        if not frame.f_code.co_filename.startswith(_PACKAGE):
+            frames.append(place(frame))
         frame = frame.f_back
     return frames
 
@@ -57,18 +61,15 @@ def raised_at(error: BaseException) -> list[tuple[str, int, str]]:
     return [(code.co_filename, line, code.co_name) for code, line in entries[::-1][:_MAX_DEPTH]]
 
 
-def all_threads(training_thread: int) -> list[dict[str, Any]]:
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
-    frames = sys._current_frames()
-    idents = sorted(frames, key=lambda ident: ident != training_thread)[:_MAX_THREADS]
-    try:
-        return [
-            {"ident": ident, "name": names.get(ident, ""), "frames": walk(frames[ident])}
-            for ident in idents
-            if ident != threading.get_ident() and not names.get(ident, "").startswith(THREAD_PREFIX)
-        ]
-    finally:
-        frames.clear()  # it holds this frame, and a cycle would keep everyone's tensors alive
+def all_threads(frames: Mapping[int, FrameType], training_thread: int) -> list[dict[str, Any]]:
+    known = {thread.ident: (thread.name, thread.native_id) for thread in threading.enumerate()}
+    found: list[dict[str, Any]] = []
+    for ident in sorted(frames, key=lambda ident: ident != training_thread):
+        name, number = known.get(ident, ("", 0))
+        if ident != threading.get_ident() and not name.startswith(THREAD_PREFIX):
+            stack = walk(frames[ident]) if len(found) < _MAX_THREADS else []
+            found.append({"ident": ident, "id": number, "name": name, "frames": stack})
+    return found
 
 
 class CallStacks:

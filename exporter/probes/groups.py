@@ -56,23 +56,29 @@ class Groups:
                 self._is_rank = self._join_world(rank, len(known.members), known.rendezvous)
             if self._is_rank and known.name not in self.taps:
                 kind = _DEFAULT if known.is_default else known.kind
-                if group := self._add(kind, known.members, known.timeout):
+                if group := self._add(kind, known.members, known.timeout, known.outside_name):
                     self._attach(group, known.process_group)
 
     @contextlib.contextmanager
     def meeting(self, url: str, rank: int, size: int, timeout: timedelta | None) -> Iterator[None]:
         """The first half of init_process_group, in which the ranks find their store."""
+        outside = None
         with self._writer.guard(_FEATURE):
             announced = identity.rank_and_size(os.environ, url) or (-1, -1)
             rank, size = rank if rank >= 0 else announced[0], size if size > 0 else announced[1]
-            if 0 <= rank < size:
-                self._meeting = self._begin_world(rank, size, timeout, url)
+            if not torch_api.group_registry():
+                if 0 <= rank < size:
+                    self._meeting = self._begin_world(rank, size, timeout, url)
+            elif self._is_rank:  # it has a world already
+                outside = self._issue(self._add("", (), timeout, url), board.NEW_GROUP)
         try:
             yield
         except BaseException:
             call, self._meeting = self._meeting, None
             self._failed(call)
             raise
+        finally:
+            self._failed(outside)
 
     @contextlib.contextmanager
     def setting_up(self, plan: torch_api.GroupPlan) -> Iterator[list[Any]]:
@@ -127,9 +133,9 @@ class Groups:
                 call = self._begin_world(plan.rank, plan.size, plan.timeout, plan.store_url)
             return call
         self.adopt()
-        if not self._is_rank or torch_api.own_rank() not in plan.members:
+        if not self._is_rank or not (plan.outside_name or torch_api.own_rank() in plan.members):
             return None
-        group = self._add(plan.kind, plan.members, plan.timeout)
+        group = self._add(plan.kind, plan.members, plan.timeout, plan.outside_name)
         return self._issue(group, board.NEW_GROUP)
 
     def _begin_world(
@@ -149,11 +155,15 @@ class Groups:
                 self._made[call.group.name.partition("#")[0]] -= 1  # a retry is the same group
                 self._remove(call.group)
 
-    def _add(self, kind: str, members: Sequence[int], timeout: timedelta | None) -> Group | None:
+    def _add(
+        self, kind: str, members: Sequence[int], timeout: timedelta | None, outside_name: str = ""
+    ) -> Group | None:
         """Every member gives a group the same name, and can do so before torch has made it."""
         text = format_ranks(members, compact=True)
         name = _DEFAULT
-        if kind != _DEFAULT:
+        if outside_name:  # of its members, only this rank is known to be in the world
+            name, text, members = f"outside[{outside_name[:60]}]", str(torch_api.own_rank()), ()
+        elif kind != _DEFAULT:
             short = text if len(text) <= _MAX_MEMBERS_IN_NAME else f"~{identity.digest(text)}"
             name = f"{'group' if kind in ('', 'undefined') else kind[:60]}[{short}]"
         self._made[name] += 1
@@ -170,7 +180,7 @@ class Groups:
         seconds = timeout.total_seconds() if timeout else _DEFAULT_TIMEOUT
         self._facts[group] = {
             "number": group.number, "slot": group.slot, "name": name, "members": text,
-            "timeout": seconds,
+            "timeout": seconds, "outside": bool(outside_name),
         }  # fmt: skip
         self._publish()
         return group

@@ -10,6 +10,7 @@ from exporter.probes import torch_api
 from exporter.probes.frameworks.trainers import Trainers
 from exporter.probes.imports import AfterImport
 from exporter.probes.probe import Probe
+from exporter.probes.waits import dead_threads, sockets
 from exporter.probes.watcher_link import HostWatcher, allow_tracing
 from exporter.settings import Settings
 
@@ -86,8 +87,14 @@ class Installation:
         with guard("ranks of mp.spawn before they join"):
             # A forked child enters through its parent's wrapper, with a probe of its own.
             torch_api.watch_spawn(patches, guarded(lambda index: self.probe.spawned(index)))
+        with guard("threads that die"):
+            dead_threads.watch_threads(patches, probe.writer)
+        with guard("short connections"):
+            sockets.watch_closing(patches, probe.writer.cells)
         if not sys.modules["torch"].distributed.is_available():
             return
+        with guard("waits for the store"):
+            torch_api.watch_native_waits(patches, probe.writer.cells, probe.writer.reals)
         with guard("process groups"):
             torch_api.watch_groups(patches, probe.groups)
             probe.has_groups = True

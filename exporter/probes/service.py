@@ -1,7 +1,10 @@
 """The probes' one thread: it notices completions, gives stacks and keeps a watcher alive."""
 
 import _thread
+import contextlib
 import math
+import sys
+import threading
 import time
 from collections.abc import Callable
 
@@ -10,6 +13,7 @@ from exporter.probes import frames
 from exporter.probes.alarm import Alarm
 from exporter.probes.backends.sampling import FASTEST_POLL
 from exporter.probes.board_writer import BoardWriter
+from exporter.probes.waits.workers import Workers
 
 TICK, _LONGEST_TICK = 0.25, 1.0
 STACKS_COUNTER = "hang_exporter.dump.in_process"
@@ -71,10 +75,21 @@ class Service:
         cells[board.BEAT] += 1
         if (wanted := cells[board.STACKS_WANTED]) != cells[board.STACKS_GIVEN]:
             with writer.guard("stacks"), writer.wait_counter(STACKS_COUNTER):
-                threads = frames.all_threads(cells[board.TRAINING_THREAD])
-                try:
-                    writer.board.write(board.STACKS, threads)
-                except ValueError:  # too large
-                    writer.board.write(board.STACKS, threads[:1])
+                self._give_stacks()
             cells[board.STACKS_GIVEN] = wanted
         self._tick()
+
+    def _give_stacks(self) -> None:
+        writer, innermost = self._writer, sys._current_frames()
+        training = writer.cells[board.TRAINING_THREAD]
+        if training not in innermost:
+            training = threading.main_thread().ident or 0
+        del innermost[threading.get_ident()]  # or a cycle would keep everyone's tensors alive
+        threads, workers = frames.all_threads(innermost, training), {}
+        # The threads go on meanwhile, so a wait may end while we look at it.
+        with contextlib.suppress(AttributeError, LookupError, RuntimeError, ValueError):
+            workers = Workers(innermost, training).document()
+        try:
+            writer.board.write(board.STACKS, {"threads": threads, "workers": workers})
+        except ValueError:  # too large
+            writer.board.write(board.STACKS, {"threads": threads[:1], "workers": workers})

@@ -3,7 +3,6 @@
 import operator
 import weakref
 from collections.abc import Callable
-from threading import get_ident
 from time import monotonic
 from typing import Any
 
@@ -14,7 +13,6 @@ from exporter.board import (
     STEP_BACKS,
     STEP_HISTOGRAM,
     STEPS,
-    TRAINING_THREAD,
 )
 from exporter.probes.board_writer import BoardWriter
 
@@ -107,7 +105,7 @@ class Steps:
         reals[LAST_STEP_AT] = now
         self._cells[STEP] = number
         self._cells[STEPS] += 1
-        self._cells[TRAINING_THREAD] = get_ident()
+        self._writer.claim_thread()
         self._on_step()
 
 

@@ -20,6 +20,7 @@ from exporter.watcher.incidents.reporter import Reporter
 from exporter.watcher.incidents.stack_dumps import Dump
 from exporter.watcher.logged_job import LoggedJob
 from exporter.watcher.sources import procfs, tcp
+from exporter.watcher.state.effort import Node
 from exporter.watcher.state.gpu_activity import GpuActivity
 from exporter.watcher.state.membership import Membership
 from exporter.watcher.state.world import World
@@ -105,14 +106,15 @@ class Watcher:
         self._has_had_ranks |= bool(membership.trackers)
         membership.arrange()
         hosted = os.getpid() in membership.trackers
-        tcp_bytes = functools.cache(lambda: tcp.tcp_bytes(self.endpoints.ports if hosted else ()))
+        ports = self.endpoints.ports if hosted else ()
+        node = Node(membership.trackers, functools.cache(lambda: tcp.connections(ports)))
         if not hosted:  # a rank must have no child that the job did not start
             self._gpus.update(membership.trackers.values())
         for world in list(membership.worlds.values()):
             if world not in self._detectors:
                 self._detectors[world] = Detector(world, self.reporter, self.endpoints.page_delay)
             with self.faults.guard("probes", task := f"read the ranks of {world.key.run}"):
-                self._update(world, now, tcp_bytes)
+                self._update(world, now, node)
                 continue
             # A ruined board, say. The other worlds are still watched.
             if not any(procfs.is_alive(each.process) for each in world.trackers.values()):
@@ -179,9 +181,9 @@ class Watcher:
         self.endpoints.stop_serving()
         self.endpoints.pusher.close(seconds)
 
-    def _update(self, world: World, now: float, tcp_bytes: Callable[[], dict[int, int]]) -> None:
+    def _update(self, world: World, now: float, node: Node) -> None:
         if world.trackers:
-            world.update(now, tcp_bytes)
+            world.update(now, node)
             self._detectors[world].update(now, set(self.membership.trackers))
         for tracker in world.trackers.values():
             if tracker.gone:  # held open, it would keep `torchrun | tee` from ending

@@ -95,6 +95,7 @@ class Backends:
             self.gpu.look()
 
     def on_step(self) -> None:
+        self._log.on_step()
         self.gpu.on_step()
         if self.host.works:
             with self.inside_torch() as allowed:

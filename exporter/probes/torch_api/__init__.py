@@ -16,6 +16,7 @@ from exporter.probes.torch_api.cuda import (
 )
 from exporter.probes.torch_api.direct_calls import watch_direct_calls
 from exporter.probes.torch_api.features import features
+from exporter.probes.torch_api.native_waits import watch_native_waits
 from exporter.probes.torch_api.operations import (
     add_hooks,
     failure,
@@ -69,6 +70,6 @@ __all__ = [
     "is_torch_file", "keep_forever", "mark_stream", "most_used_device", "nccl_setting",
     "open_control_socket", "own_rank", "remove_hooks", "result_future", "sequence_reader",
     "spawn_index", "timed_entries", "turn_recorder_on", "use_device", "uses_cuda",
-    "watch_coalescing", "watch_direct_calls", "watch_graphs", "watch_groups", "watch_optimizers",
-    "watch_scalers", "watch_spawn", "watch_waits",
+    "watch_coalescing", "watch_direct_calls", "watch_graphs", "watch_groups", "watch_native_waits",
+    "watch_optimizers", "watch_scalers", "watch_spawn", "watch_waits",
 ]  # fmt: skip

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple, Protocol
 
 from exporter.identity import Rendezvous
 from exporter.probes.torch_api.patches import Function, Patches, c10d, torch
+
+_NAMED_BY_TORCH = re.compile(r"\d|[0-9a-f]{16}")  # a counter or a hash
 
 
 class KnownGroup(NamedTuple):
@@ -23,6 +26,7 @@ class KnownGroup(NamedTuple):
     timeout: timedelta | None
     is_default: bool
     rendezvous: Rendezvous | None
+    outside_name: str  # see `GroupPlan`
 
 
 class GroupPlan(NamedTuple):
@@ -34,6 +38,7 @@ class GroupPlan(NamedTuple):
     rank: int | None = None  # these three describe a default group
     size: int = 0
     store_url: str = ""
+    outside_name: str = ""  # set if it numbers its members itself, and not as the world does
 
 
 class Listener(Protocol):
@@ -72,9 +77,10 @@ def existing_groups() -> Iterator[KnownGroup]:
             continue
         url = c10d()._default_pg_init_method or _store_url(world.pg_map[group][1])
         rendezvous = Rendezvous.find(os.environ, url) if is_default else None
+        name = group_name(group)
         yield KnownGroup(
-            group, group_name(group), group.group_desc, members, _timeout(group), is_default,
-            rendezvous,
+            group, name, group.group_desc, members, _timeout(group), is_default,
+            rendezvous, "" if is_default or _NAMED_BY_TORCH.match(name) else name,
         )  # fmt: skip
 
 
@@ -149,6 +155,7 @@ def _plan_group(given: dict[str, Any]) -> GroupPlan:
     return GroupPlan(
         given.get("group_desc") or "", members, given.get("timeout"), given["group_rank"], size,
         _store_url(given["store"]),
+        "" if given["global_ranks_in_group"] else str(given.get("group_name") or "group"),
     )  # fmt: skip
 
 

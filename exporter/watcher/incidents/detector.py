@@ -114,7 +114,7 @@ class Detector:
                 "early": early,
                 "frozen": rank.state in ("stopped", "gil_held") and rank.quiet >= 1,
                 "quiet": rank.quiet >= rank.idle_limit - _LEAD and rank.stalled >= 1,
-                "long": rank.stalled >= rank.idle_limit,
+                "long": rank.stalled >= (rank.warn_limit or rank.idle_limit),
                 "busy": rank.stalled >= rank.busy_limit - _LEAD and rank.stalled >= 1,
             }
             new = {reason for reason, holds in reached.items() if holds} - tracker.marks
@@ -130,7 +130,7 @@ class Detector:
         self._note_fault(dump, latest.reasons != {"early"})
         still_stuck = [t for t in dump.trackers if t.progress == dump.progress[t] and not t.gone]
         for tracker in still_stuck:
-            tracker.take_stacks(dump.stacks[tracker].threads, dump.stacks[tracker].children)
+            tracker.training.take(dump.stacks[tracker].threads, dump.stacks[tracker].children)
             tracker.trace_id = self._trace_id
         if self.hang:
             self._complete_incident(self.hang, dump)
@@ -148,7 +148,7 @@ class Detector:
             self._reporter.write(lambda: files.save_dump(folder, dump))
         if "long" not in latest.reasons:
             return
-        sites = {rank.site for rank in dump.ranks if rank.waits}
+        sites = {rank.site for rank in dump.ranks if rank.waits or rank.waits_for}
         topic = f"{world.key.run} {sorted(sites)}"
         if not world.whole:
             line = (
@@ -156,7 +156,7 @@ class Detector:
                 f" verdict is left to the rules. Stacks: {files.run_folder(folder, dump.run)}"
             )
             self._reporter.say_once(self.stderr(), topic, line)
-        elif finding and finding.cause == "absent":
+        elif finding and (finding.cause == "absent" or any(r.waits_for for r in dump.ranks)):
             line = f"Slow, but not hung so far: {summarise(finding, dump.ranks)}"
             self._reporter.say_once(self.stderr(), topic, line)
 

@@ -44,7 +44,7 @@ def add_stacks(ranks: Sequence[Rank], dump: Dump, finding: Finding | None) -> li
     for rank in ranks:
         if tracker := trackers.get(rank.rank):
             stacks = dump.stacks[tracker]
-            tracker.split_stacks(rank, stacks.threads, stacks.children)
+            tracker.training.fill(rank, stacks.threads, stacks.children)
         differing = finding.position if finding and finding.cause == "mismatch" else None
         place(rank, differing and (find(rank.pending, differing) or find(rank.recent, differing)))
     return ranks

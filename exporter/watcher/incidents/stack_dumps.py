@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from exporter import board
 from exporter.diagnosis.origins import Roots
 from exporter.model.snapshots import Child, Thread
 from exporter.watcher import threads
@@ -92,15 +93,17 @@ class Dump:
 
     def _dump_rank(self, tracker: Tracker) -> None:
         stacks, name = self.stacks[tracker], f"rank {tracker.number}"
-        request, deadline = tracker.ask_for_stacks(), time.monotonic() + _INSIDE_DEADLINE
+        request, deadline = tracker.training.ask_for_stacks(), time.monotonic() + _INSIDE_DEADLINE
         if self._hosted:
             stacks.notes += [IN_PROCESS_NOTE] * self._with_py_spy
         elif self._with_py_spy:
             roots, timers = tracker.reader.roots, tracker.dump_timers
             stacks.threads = spy_on(tracker.pid, name, roots, timers, stacks)
         while not stacks.threads and not tracker.gone:
-            if tracker.has_given_stacks(request):
-                stacks.threads = tracker.reader.threads()
+            if tracker.reader.cells[board.STACKS_GIVEN] >= request and (
+                glance := tracker.reader.glance()
+            ):
+                stacks.threads = glance.threads
                 break
             if time.monotonic() > deadline:
                 stacks.notes.append(f"the dump inside {name} did not return")

@@ -9,7 +9,15 @@ from exporter import board
 from exporter.board import Record
 from exporter.diagnosis.origins import Roots, to_stack
 from exporter.model.codec import decode
-from exporter.model.snapshots import Group, Histogram, Operation, Stack, Thread, WaitCounter
+from exporter.model.snapshots import (
+    DeadThread,
+    Group,
+    Histogram,
+    Operation,
+    Stack,
+    Thread,
+    WaitCounter,
+)
 from exporter.ranges import parse_ranks
 from exporter.settings import Settings
 
@@ -26,6 +34,17 @@ class GroupFacts:
     name: str
     members: str
     timeout: float
+    outside: bool = False  # it is shared with processes that are not in the world
+
+
+@dataclass(frozen=True)
+class DeadThreadFacts:
+    """What a rank has published about a thread that an exception has ended."""
+
+    name: str
+    exception: str
+    stack: int  # on the heap
+    died_at: float
 
 
 @dataclass(frozen=True)
@@ -56,9 +75,23 @@ class Facts:
     counters: tuple[str, ...] = ()
     exception: str = ""
     exception_stack: int = 0  # on the heap
+    dead_threads: tuple[DeadThreadFacts, ...] = ()
     phase: str = ""
     phase_limit: float = 0.0
     faults: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Glance:
+    """The rank's threads as its own thread saw them, and what the training thread waits for."""
+
+    threads: list[Thread] = field(default_factory=list)
+    names: dict[int, str] = field(default_factory=dict)  # of Python's threads, by the kernel's ids
+    worker_threads: dict[int, int] = field(default_factory=dict)  # Python's ids, by the kernel's
+    children: tuple[int, ...] = ()
+    awaits: Stack = ()
+    rpc: str = ""
+    rpc_is_new: bool = False
 
 
 class Entry(NamedTuple):
@@ -144,12 +177,30 @@ class Reader:
                     found.append(Entry(self._operation(record, names[record.group], now), record))
         return sorted(found, key=lambda entry: entry.record.issued_at)
 
-    def threads(self) -> list[Thread]:
-        """As the rank's own thread last saw them."""
-        return [
-            Thread(each["name"], to_stack(each["frames"], self.roots), each["ident"])
-            for each in self.board.read(board.STACKS) or ()
-        ]
+    def glance(self) -> Glance | None:
+        if not (document := self.board.read(board.STACKS)):
+            return None
+        threads, workers = document["threads"], document["workers"]
+        return Glance(
+            [
+                Thread(each["name"], to_stack(each["frames"], self.roots), each["ident"])
+                for each in threads
+                if each["frames"]
+            ],
+            {each["id"]: each["name"] for each in threads},
+            {t["id"]: t["ident"] for t in threads if t["ident"] in workers.get("threads", ())},
+            tuple(workers.get("children", ())),
+            to_stack(workers.get("awaits", ()), self.roots),
+            workers.get("rpc", ""),
+            workers.get("rpc_is_new", False),
+        )
+
+    def dead_threads(self) -> tuple[DeadThread, ...]:
+        now = time.monotonic()
+        return tuple(
+            DeadThread(t.name, t.exception, round(now - t.died_at, 3), self.stack(t.stack))
+            for t in self.facts.dead_threads
+        )
 
     def _operation(self, record: Record, group: str, now: float) -> Operation:
         dtypes = self.facts.dtypes

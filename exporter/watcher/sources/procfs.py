@@ -99,9 +99,9 @@ def moved_bytes(pid: int, thread: int | None = None) -> int:
     return max(sum(numbers[:2]), sum(numbers[4:6]))
 
 
-def runnable_seconds(pid: int) -> float:
-    """For how long its main thread has run or queued for a core."""
-    return sum(map(int, read(f"/proc/{pid}/schedstat").split()[:2])) / 1e9
+def runnable_seconds(pid: int, thread: int | None = None) -> float:
+    """For how long the thread, or else the main one, has run or queued for a core."""
+    return sum(map(int, read(f"{_folder(pid, thread)}/schedstat").split()[:2])) / 1e9
 
 
 def descriptors(pid: int) -> Iterator[tuple[str, str]]:
@@ -109,6 +109,11 @@ def descriptors(pid: int) -> Iterator[tuple[str, str]]:
     for name in listing(f"/proc/{pid}/fd"):
         with contextlib.suppress(OSError):
             yield (path := f"/proc/{pid}/fd/{name}"), os.readlink(path)
+
+
+def socket_inode(target: str) -> int:
+    """From what a descriptor refers to. 0 if that is no socket."""
+    return int(target[8:-1]) if target.startswith("socket:[") else 0
 
 
 def command_line(pid: int) -> str:

@@ -1,27 +1,48 @@
-"""Bytes moved by TCP sockets, which /proc/PID/io leaves out. We ask the kernel as `ss` does."""
+"""TCP connections, whose bytes /proc/PID/io leaves out. We ask the kernel as `ss` does."""
 
 import socket
 import struct
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from exporter import board
 
 _SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
 _INFO_ATTRIBUTE = 2
 _CONNECTED_STATES = 0xFFF & ~(1 << 10 | 1 << 6)  # all but LISTEN and TIME_WAIT
 _HEADER = struct.Struct("IHHII")
-_SOCKET_SIZE, _INODE_AT, _BYTES_AT = 72, 68, 120  # in inet_diag_msg, and in tcp_info
+_SOCKET_SIZE, _PEER_AT, _INODE_AT = 72, 24, 68  # in inet_diag_msg
 
 
-def tcp_bytes(without_ports: Collection[int] = ()) -> dict[int, int]:
-    """Bytes sent and received by each socket of this network namespace, by its inode."""
-    moved = {}
+class Connection(NamedTuple):
+    """One TCP socket that has a peer."""
+
+    address: bytes  # the peer's
+    port: int
+    sent: int
+    received: int
+
+    @property
+    def peer(self) -> str:
+        if len(self.address) == 4:
+            return f"{socket.inet_ntoa(self.address)}:{self.port}"
+        return f"[{socket.inet_ntop(socket.AF_INET6, self.address)}]:{self.port}"
+
+
+def connections(without_ports: Collection[int] = ()) -> dict[int, Connection]:
+    """Those of this network namespace, by their inodes."""
+    found = {}
     try:
-        for family in (socket.AF_INET, socket.AF_INET6):
+        for family, length in ((socket.AF_INET, 4), (socket.AF_INET6, 16)):
             for message in _dump(family):
-                if not any(port in without_ports for port in struct.unpack_from("!HH", message, 4)):
-                    moved[struct.unpack_from("I", message, _INODE_AT)[0]] = _bytes_of(message)
+                own_port, port = struct.unpack_from("!HH", message, 4)
+                if own_port not in without_ports and port not in without_ports:
+                    (inode,) = struct.unpack_from("I", message, _INODE_AT)
+                    address = message[_PEER_AT : _PEER_AT + length]
+                    found[inode] = Connection(address, port, *board.tcp_bytes(_info(message)))
     except (OSError, struct.error):
         pass  # no such family, or a sandbox without sock_diag
-    return moved
+    return found
 
 
 def _dump(family: int) -> Iterator[bytes]:
@@ -42,11 +63,11 @@ def _dump(family: int) -> Iterator[bytes]:
                 offset += length + -length % 4
 
 
-def _bytes_of(message: bytes) -> int:
+def _info(message: bytes) -> bytes:
     offset = _SOCKET_SIZE
     while offset < len(message):
         length, kind = struct.unpack_from("HH", message, offset)
-        if kind == _INFO_ATTRIBUTE and length >= 4 + _BYTES_AT + 16:
-            return sum(struct.unpack_from("QQ", message, offset + 4 + _BYTES_AT))
+        if kind == _INFO_ATTRIBUTE:
+            return message[offset + 4 : offset + length]
         offset += max(4, length + -length % 4)
-    return 0
+    return b""

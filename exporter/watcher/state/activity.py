@@ -1,28 +1,32 @@
-"""Telling work from idleness, by what a process and its descendants use."""
+"""Telling work from idleness.
 
-import os
-from collections import deque
-from collections.abc import Callable, Collection, Mapping
+All that the training thread and its known workers do counts. What any other thread, child or
+socket does counts only if it has begun or risen since the last progress.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from exporter.watcher.sources import procfs
-from exporter.watcher.threads import THREAD_NAME
+from exporter.watcher.sources.usage import OTHERS, Interval, Reading, Task, Used, total
 
 CPU_SHARE = 0.05
 RUNNABLE_SHARE = 0.6  # on an overloaded node, work may get less than that share of a core
 BYTES_A_SECOND = 50_000
+# A Python thread gets up to twice as much done once the training thread leaves it the GIL.
+RISE = 2.2
 _INTERVAL = 0.9
 # A burst counts only if it lifts the mean over this long, or a monitor's would restart the clock.
 _WINDOW = 5.0
 
 
 class Usage(NamedTuple):
-    """Running totals for a process and its descendants."""
+    """Running totals of what counts."""
 
     at: float
     cpu: float
-    file_bytes: int
-    socket_bytes: int
+    file_bytes: float
+    socket_bytes: float
     runnable: float = 0.0
 
 
@@ -51,52 +55,89 @@ def judge(samples: Collection[Usage]) -> Work:
 
 
 class Activity:
-    """Samples one rank's usage while it makes no progress."""
+    """One rank's work during one stall. `usual` is a second's use of each task before it."""
 
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
-        self._samples: deque[Usage] = deque()
-        self._sockets: dict[int, int] | None = None
-        self._socket_total = 0
-        self._runnable: dict[int, float] = {}
-        self._runnable_total = 0.0
-        self.work: Work | None = None  # None until there are two samples
+    def __init__(self, usual: Mapping[Task, Used]) -> None:
+        self._usual = usual
+        self._window: deque[Interval] = deque()
+        self._earlier = Interval(0.0, {})  # from the last work until the window
+        self.reading: Reading | None = None
+        self.work: Work | None = None  # None until there are two readings
+        self.worker: Task | None = None  # that does most of it
 
-    def reset(self) -> None:
-        self._samples.clear()
-        self._sockets = self.work = None
+    def is_due(self, now: float) -> bool:
+        wanted = _INTERVAL if self._window else _INTERVAL / 2
+        return self.reading is None or now - self.reading.at >= wanted
 
-    def sample(
-        self, now: float, other_ranks: Collection[int], tcp_bytes: Callable[[], Mapping[int, int]]
-    ) -> bool:
-        """Whether `work` is new."""
-        if len(self._samples) > 1 and now - self._samples[-1].at < _INTERVAL:
-            return False
-        if self._samples and now - self._samples[-1].at < _INTERVAL / 2:
-            return False
-        pids = [self._pid, *procfs.descendants(self._pid, other_ranks)]
-        cpu = sum(each.cpu for each in filter(None, map(procfs.process, pids)))
-        file_bytes = sum(map(procfs.moved_bytes, pids))
-        if self._pid == os.getpid():  # we run on its threads, and our work is not the job's
-            for thread in map(int, procfs.listing(f"/proc/{self._pid}/task")):
-                if (ours := procfs.process(self._pid, thread)) and ours.name == THREAD_NAME:
-                    cpu -= ours.cpu
-                    file_bytes -= procfs.moved_bytes(self._pid, thread)
-        self._count_sockets(pids, tcp_bytes())
-        before, self._runnable = self._runnable, {p: procfs.runnable_seconds(p) for p in pids}
-        self._runnable_total += max(t - before.get(pid, t) for pid, t in self._runnable.items())
-        self._samples.append(Usage(now, cpu, file_bytes, self._socket_total, self._runnable_total))
-        while len(self._samples) > 2 and now - self._samples[0].at > _WINDOW:
-            self._samples.popleft()
-        if len(self._samples) > 1:
-            self.work = judge(self._samples)
-        return len(self._samples) > 1
+    def add(self, reading: Reading, followed: Collection[Task], ignored: Collection[Task]) -> None:
+        before, self.reading = self.reading, reading
+        if before is None:
+            return
+        self._window.append(reading.since(before))
+        while len(self._window) > 1 and sum(each.seconds for each in self._window) > _WINDOW:
+            oldest = self._pooled([self._window.popleft()], {*followed, *ignored})
+            self._earlier = self._pooled([self._earlier, oldest], ())
+        counted = self._counted(followed, ignored)
+        self.work = _judge(counted)
+        if any(self.work):
+            self._earlier = Interval(0.0, {})
+            self.worker = max(counted[-1].used, key=lambda task: _weight(counted[-1].used[task]))
 
-    def _count_sockets(self, pids: list[int], moved: Mapping[int, int]) -> None:
-        """Socket by socket, because a plain total falls whenever one closes."""
-        targets = (target for pid in pids for _, target in procfs.descriptors(pid))
-        inodes = (int(target[8:-1]) for target in targets if target.startswith("socket:["))
-        sockets = {inode: moved[inode] for inode in inodes if inode in moved}
-        if (before := self._sockets) is not None:
-            self._socket_total += sum(n - before.get(inode, 0) for inode, n in sockets.items())
-        self._sockets = sockets
+    def is_working(self, task: Task) -> bool:
+        own = [Interval(each.seconds, {task: each.used.get(task, Used())}) for each in self._window]
+        return bool(own) and any(_judge(own))
+
+    def _counted(self, followed: Collection[Task], ignored: Collection[Task]) -> list[Interval]:
+        lately = self._pooled([self._earlier, *self._window], {*followed, *ignored})
+        risen = {
+            task: _risen(used, self._usual.get(task, Used()), lately.seconds)
+            for task, used in lately.used.items()
+        }
+
+        def share(task: Task, used: Used) -> Used:
+            if task in followed:
+                return used
+            kinds = risen[task if task in self._usual else OTHERS]
+            return Used(*(amount * counts for amount, counts in zip(used, kinds, strict=True)))
+
+        return [
+            Interval(seconds, {t: share(t, u) for t, u in used.items() if t not in ignored})
+            for seconds, used in self._window
+        ]
+
+    def _pooled(self, intervals: Collection[Interval], without: Collection[Task]) -> Interval:
+        """Their sum, with the tasks that have no history as one."""
+        parts = defaultdict(list)
+        for interval in intervals:
+            for task, used in interval.used.items():
+                if task not in without:
+                    parts[task if task in self._usual else OTHERS].append(used)
+        seconds = sum(each.seconds for each in intervals)
+        return Interval(seconds, {task: total(used) for task, used in parts.items()})
+
+
+def _risen(used: Used, usual: Used, seconds: float) -> tuple[bool, ...]:
+    """For each field of `Used`. Time in the queue for a core counts, as the node's load changes."""
+    computes = max(used.cpu, used.runnable) >= RISE * seconds * max(usual.cpu, usual.runnable)
+    return (
+        computes,
+        computes,
+        used.file_bytes >= RISE * seconds * usual.file_bytes,
+        used.socket_bytes >= RISE * seconds * usual.socket_bytes,
+    )
+
+
+def _judge(intervals: Iterable[Interval]) -> Work:
+    samples = [Usage(0.0, 0.0, 0.0, 0.0)]
+    for seconds, used in intervals:
+        last, more = samples[-1], total(used.values())
+        samples.append(Usage(
+            last.at + seconds, last.cpu + more.cpu, last.file_bytes + more.file_bytes,
+            last.socket_bytes + more.socket_bytes,
+            last.runnable + max(each.runnable for each in used.values()),
+        ))  # fmt: skip
+    return judge(samples)
+
+
+def _weight(used: Used) -> float:
+    return max(used.cpu / CPU_SHARE, max(used.file_bytes, used.socket_bytes) / BYTES_A_SECOND / 100)

@@ -18,7 +18,7 @@ class Limits:
         self.pauses: dict[str, float] = {}  # the longest at each site, and anywhere
 
     def learn(self, seconds: float, sites: Iterable[str], was_hang: bool) -> None:
-        """A pause has ended in which no rank was busy. A hang teaches only about its own site."""
+        """A pause has ended, after so long with no work. A hang teaches only of its own site."""
         self.remember(dict.fromkeys(filter(None, sites) if was_hang else [_ANYWHERE], seconds))
 
     def remember(self, pauses: Mapping[str, float]) -> None:
@@ -41,3 +41,6 @@ class Limits:
         rank.busy_limit = settings.busy_limit or by_timeout
         if settings.busy_limit is None and not timeouts:  # no timeout is running out
             rank.busy_limit = max(rank.busy_limit, rank.idle_limit)
+        if rank.waits_for:
+            rank.warn_limit = rank.idle_limit
+            rank.idle_limit = max(rank.idle_limit, min(settings.remote_limit, rank.busy_limit))

@@ -2,7 +2,7 @@
 
 import linecache
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from exporter import board
@@ -21,11 +21,16 @@ def behind_other_work(entry: Entry) -> Entry:
     return Entry(replace(entry.operation, started=False), entry.record)
 
 
-def is_background(record: board.Record, training_thread: int, last_step_at: float) -> bool:
-    """A listener's recv, or a call to a host backend that has not kept the job from stepping."""
-    if record.state >= board.QUEUED:
+def is_background(record: board.Record, followed: Collection[int], last_step_at: float) -> bool:
+    """A side thread's call, a listener's recv, or a host's call that steps have passed since.
+
+    `followed` are the training thread and the threads that it waits for.
+    """
+    if record.thread in followed and record.state == board.AWAITED:
         return False
-    if record.state == board.AWAITED and record.thread == training_thread:
+    if record.side and record.thread not in followed:
+        return True
+    if record.state >= board.QUEUED:
         return False
     return record.issued_at < last_step_at or record.op == board.RECV
 

@@ -4,22 +4,25 @@ import contextlib
 import math
 import os
 import signal
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable
 
 from exporter import board
-from exporter.diagnosis.stacks import idle_by_design, site_frame, telling_stack
+from exporter.diagnosis.stacks import idle_by_design, in_torch, site_frame, telling_stack
+from exporter.diagnosis.summary import name_operation
 from exporter.identity import host_name
-from exporter.model.snapshots import GONE, Child, Operation, Rank, Stack, State, Thread
+from exporter.model.snapshots import GONE, Operation, Rank, State
 from exporter.watcher.sources import procfs
 from exporter.watcher.sources.board_reader import Entry, Reader
 from exporter.watcher.sources.dump_timers import Timers
 from exporter.watcher.sources.torch_handlers import TorchCounters
 from exporter.watcher.state import handover, pending
-from exporter.watcher.state.activity import Activity, Work
+from exporter.watcher.state.activity import Work
+from exporter.watcher.state.effort import Effort, Node
+from exporter.watcher.state.training_thread import TrainingThread
 
 RUNNING_FOR = 0.9  # after its last progress, a rank is not looked at for this long
-_GLANCE_EVERY = 2.0
 _GIL_HELD_AFTER = 1.5  # without a beat from the rank's own thread
+_BACKGROUND_AFTER = 2.0
 _PENDING_KEPT = 64
 
 
@@ -48,15 +51,14 @@ class Tracker:
         self.failures_told = 0
         self.dump_timers = Timers()
         self.torch_counters = TorchCounters()
-        self._activity = Activity(self.pid)
+        self.training = TrainingThread(reader)
+        self._effort = Effort(self.pid, reader, self.training)
         self._entries: list[Entry] = []
         self._waits: tuple[Operation, ...] = ()
+        self._held_by: tuple[Operation, ...] = ()  # those, and calls in groups of outsiders
         self._waited_in: object = ()
         self._computing = False
-        self._threads: list[Thread] = []
-        self._children: tuple[Child, ...] = ()
         self._beat, self._beat_at = 0, now
-        self._glanced_at, self._stacks_given = -1.0, self._cells[board.STACKS_WANTED]
         self.inherited = handover.take(reader.board)
         if self.inherited and self.inherited.progress == self.progress:
             self._resume(self.inherited, now)
@@ -66,25 +68,15 @@ class Tracker:
         return self.state in GONE
 
     @property
-    def stack(self) -> Stack:
-        return self._training(self._threads).stack
-
-    @property
     def resting(self) -> bool:
         """Whether it is idle by design."""
         if self.state != "idle" or self._cells[board.EXIT]:
             return False
-        if not (stack := self.stack):
+        if not (stack := self.training.stack):
             return self.reader.facts.interactive
         return idle_by_design(stack) or bool(pending.PROMPT.search(pending.source_line(stack)))
 
-    @property
-    def _training_thread(self) -> int:
-        return self._cells[board.TRAINING_THREAD]
-
-    def update(
-        self, now: float, other_ranks: Collection[int], tcp_bytes: Callable[[], Mapping[int, int]]
-    ) -> None:
+    def update(self, now: float, node: Node) -> None:
         if self.gone:
             return
         cells = self._cells
@@ -97,21 +89,11 @@ class Tracker:
         if cells[board.BEAT] != self._beat:
             self._beat, self._beat_at = cells[board.BEAT], now
         if cells[board.PROGRESS] != self.progress:
-            self._progressed(now)
+            self._progressed(now, node)
         if self.disconnected or now > self.progress_at:
-            self._look(now, other_ranks, tcp_bytes)
+            self._look(now, node)
         if self.resting:
             self.rested_at = now
-
-    def ask_for_stacks(self) -> int:
-        self._cells[board.STACKS_WANTED] += 1
-        return self._cells[board.STACKS_WANTED]
-
-    def has_given_stacks(self, request: int) -> bool:
-        return self._cells[board.STACKS_GIVEN] >= request
-
-    def take_stacks(self, threads: Sequence[Thread], children: Sequence[Child]) -> None:
-        self._threads, self._children = list(threads) or self._threads, tuple(children)
 
     def snapshot(self, now: float) -> Rank:
         """Without what only its world knows: its limits, and whether the job is ending."""
@@ -137,7 +119,8 @@ class Tracker:
             **reader.counters(),
         )
         if self.state != "running":
-            self.split_stacks(rank, self._threads, self._children)
+            self.training.fill(rank, self.training.threads, self.training.children)
+            self._explain(rank, now)
             rank.exception = facts.exception
             rank.exception_stack = reader.stack(facts.exception_stack)
             rank.waits = self._waits
@@ -148,17 +131,11 @@ class Tracker:
             place(rank)
         return rank
 
-    def split_stacks(
-        self, rank: Rank, threads: Sequence[Thread], children: Sequence[Child]
-    ) -> None:
-        if threads:
-            training = self._training(threads)
-            rank.stack, rank.thread_name = training.stack, training.name
-            rank.threads = tuple(thread for thread in threads if thread is not training)
-        rank.children = tuple(sorted(children, key=lambda child: child.pid)) or rank.children
-
     def background_waits(self) -> tuple[Operation, ...]:
-        return pending.holding(self._entries, self.stack)
+        """Those that have lasted. A heartbeat is pending now and then, and proves nothing."""
+        lasting = [entry for entry in self._entries if entry.operation.age >= _BACKGROUND_AFTER]
+        waits = pending.holding(lasting, self.training.stack)
+        return tuple(wait for wait in waits if not self._is_outside(wait))
 
     def history(self) -> tuple[Operation, ...]:
         return tuple(entry.operation for entry in self.reader.entries(board.DONE))
@@ -194,30 +171,28 @@ class Tracker:
         if left.state != "waiting":  # its waits are read anew, and must not look like new ones
             self.state = left.state
 
-    def _training(self, threads: Sequence[Thread]) -> Thread:
-        """The thread that made the last step or, if that has ended, the main one."""
-        for is_it in (
-            lambda thread: thread.ident == self._training_thread,
-            lambda thread: thread.name == "MainThread",
-        ):
-            if found := next(filter(is_it, threads), None):
-                return found
-        return threads[0] if threads else Thread("")
+    def _explain(self, rank: Rank, now: float) -> None:
+        remote = self._effort.remote
+        rank.dead_threads = self.reader.dead_threads()
+        if self.state == "busy":
+            rank.worker = "its GPU" if self.gpu_works else self._effort.worker
+        if self.state in ("idle", "busy", "gil_held"):
+            rank.in_store = self.state == "idle" and self.training.is_in(board.IN_STORE_AT)
+            # It stays for a while: a wait that has ended, or pauses to retry, leaves a long quiet.
+            if now - remote.seen_at < self.reader.settings.idle_limit:
+                rank.waits_for = remote.target
 
-    def _progressed(self, now: float) -> None:
+    def _progressed(self, now: float, node: Node) -> None:
         self.progress = self._cells[board.PROGRESS]
         self.progress_at = self.quiet_at = now
         self.state, self.worked, self._computing, self.trace_id = "running", False, False, ""
-        self._entries, self._waits, self._threads, self._children = [], (), [], ()
+        self._entries, self._waits, self._held_by = [], (), ()
         self._waited_in, self.rested_at = (), -math.inf
-        self._stacks_given = self._cells[board.STACKS_WANTED]  # those are of an earlier moment
-        self._glanced_at = -1.0
         self.marks.clear()
-        self._activity.reset()
+        self.training.forget()
+        self._effort.on_progress(now, node)
 
-    def _look(
-        self, now: float, other_ranks: Collection[int], tcp_bytes: Callable[[], Mapping[int, int]]
-    ) -> None:
+    def _look(self, now: float, node: Node) -> None:
         disconnected = self.disconnected  # first, or a rank that dies just now seems to have left
         process = procfs.process(self.pid)
         if process is None or process.born != self.process.born:
@@ -234,11 +209,14 @@ class Tracker:
             if self.state == "stopped":  # the time for which it was suspended does not count
                 self.progress_at += now - self.quiet_at
                 self.state, self.quiet_at, self._beat_at = "running", now, now
-                self._activity.reset()
+                self._effort.restart()
             if now - self.progress_at >= RUNNING_FOR:
-                self._glance(now)
-                fresh = self._activity.sample(now, other_ranks, tcp_bytes)
+                if self.training.look(now):
+                    self._effort.on_glance()
                 self._entries = self.reader.entries(board.IN_FLIGHT)
+                on_device = any(entry.operation.on_device for entry in self._entries)
+                on_host = any(not wait.on_device for wait in self._held_by)
+                fresh = self._effort.sample(now, node, on_host=on_host, on_device=on_device)
                 self._classify(now, fresh)
 
     def _ended(self, wait_status: int | None, now: float) -> None:
@@ -256,38 +234,57 @@ class Tracker:
     def _frozen(self, state: State, now: float) -> None:
         if self.state != state:
             self.state, self.quiet_at, self._waits, self._computing = state, now, (), False
-            self._threads, self._children = [], ()
+            self.training.forget()
         self._entries = self.reader.entries(board.IN_FLIGHT)
 
-    def _glance(self, now: float) -> None:
-        """Stacks from the rank's own thread cost next to nothing, so we keep them fresh."""
-        if (given := self._cells[board.STACKS_GIVEN]) > self._stacks_given:
-            self._stacks_given = given
-            self._threads = self.reader.threads() or self._threads
-        if self._glanced_at < 0 or now - self._glanced_at >= _GLANCE_EVERY:
-            self._glanced_at = now
-            self.ask_for_stacks()
+    def _awaited(self, now: float) -> list[Entry]:
+        """The pending calls that the training thread may be waiting for."""
+        training, stack = self.training, self.training.stack
+        followed = {training.ident, *training.glance.worker_threads.values()}
+        last_step_at = self.reader.board.reals[board.LAST_STEP_AT]
+        entries = [
+            e for e in self._entries if not pending.is_background(e.record, followed, last_step_at)
+        ]
+        is_known = bool(stack) and not self.may_miss_completions(now)
+        if not is_known or in_torch(stack) or training.is_in(board.IN_FUTURE_AT):
+            return entries
+        # It is in code of its own. Only a device can hold it up there, and then it mostly spins.
+        effort = self._effort
+        by_device = self._cells[board.STREAM_HELD_UP] or not effort.work or effort.own_thread_works
+        return [
+            entry
+            for entry in entries
+            if entry.record.state == board.AWAITED or (entry.operation.on_device and by_device)
+        ]
+
+    def _is_outside(self, operation: Operation) -> bool:
+        return any(g.outside and g.name == operation.group for g in self.reader.facts.groups)
 
     def _classify(self, now: float, fresh: bool) -> None:
-        work, stack, thread = self._activity.work, self.stack, self._training_thread
+        effort, stack = self._effort, self.training.stack
         if self.gpu_works:
             self._entries = list(map(pending.behind_other_work, self._entries))
-        last_step_at = self.reader.board.reals[board.LAST_STEP_AT]
-        waits = pending.holding(
-            [e for e in self._entries if not pending.is_background(e.record, thread, last_step_at)],
-            stack,
-        )
+        self._held_by = pending.holding(self._awaited(now), stack)
+        waits = tuple(wait for wait in self._held_by if not self._is_outside(wait))
         behind_device = bool(waits) and all(wait.started is False for wait in waits)
+        if self._held_by and self._is_outside(first := self._held_by[0]):
+            effort.remote.note(f"a peer outside the job in {name_operation(first)}", now)
+            waits, behind_device = (), first.on_device
+            self._entries = [
+                each if each.operation is first else pending.behind_other_work(each)
+                for each in self._entries
+            ]
         self._waits = () if behind_device or self.gpu_works else waits
         waited_in = [(wait.group, wait.seq, wait.op, wait.root) for wait in self._waits]
         if waited_in and waited_in != self._waited_in and self.state != "running":
             self.quiet_at = now
         self._waited_in = waited_in or self._waited_in
+        work, held_up = effort.work, self._cells[board.STREAM_HELD_UP]
         seen = work or Work()
-        held_up = self._cells[board.STREAM_HELD_UP]
-        blocked = held_up or pending.is_blocked(self._entries, stack, thread)
+        blocked = held_up or pending.is_blocked(self._entries, stack, self.training.ident)
+        is_unknown = work is None or not (stack or self.may_miss_completions(now))
         self._computing = bool(self._waits) and (
-            seen.on_sockets or (any(work or (True,)) and not blocked)
+            seen.on_sockets or ((is_unknown or any(seen)) and not blocked)
         )
         if self.gpu_works:
             self.state, at_work = "busy", True
@@ -295,18 +292,18 @@ class Tracker:
             self.state, at_work = "waiting", seen.on_sockets
         elif work is None:
             return
-        elif at_work := any(work) and not behind_device:  # its host only spins
+        elif at_work := (any(work) or effort.talks) and not behind_device:  # its host only spins
             self.state = "busy"
         elif self.may_miss_completions(now):
             if self.state != "gil_held" and not self.marks:
-                self._threads = []  # they are from before it took the GIL
+                self.training.forget()  # its stacks are from before it took the GIL
             self.state = "gil_held"
         else:
             self.state = "idle"
         if at_work and fresh:
             self.quiet_at, self.worked = now, True
             self.marks.discard("quiet")
-        self.worked |= self._computing and work is not None
+        self.worked |= self._computing and not is_unknown
 
     def _carry_step_back(self) -> None:
         if self.step_before_restart is not None and self._cells[board.STEPS]:

@@ -1,6 +1,5 @@
 """The ranks of one world on this node: their snapshots, and what their pauses teach."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ from exporter.diagnosis.diagnose import Finding, diagnose
 from exporter.diagnosis.waits import completed_by_a_peer
 from exporter.model.snapshots import GONE, Rank
 from exporter.settings import Settings
+from exporter.watcher.state.effort import Node
 from exporter.watcher.state.limits import Limits
 from exporter.watcher.state.tracker import Tracker, place
 
@@ -55,13 +55,12 @@ class World:
     def live(self) -> list[Tracker]:
         return [tracker for tracker in self.trackers.values() if not tracker.gone]
 
-    def update(self, now: float, tcp_bytes: Callable[[], Mapping[int, int]]) -> None:
-        pids = {tracker.pid for tracker in self.trackers.values()}
+    def update(self, now: float, node: Node) -> None:
         for tracker in self.trackers.values():
             if tracker.inherited:
                 self._limits.remember(tracker.inherited.pauses)
                 tracker.inherited = None
-            tracker.update(now, pids, tcp_bytes)
+            tracker.update(now, node)
         self.ranks, self.finding = [], None
         if any(tracker.state != "running" for tracker in self.live):
             self.ranks = self.snapshots(now)
@@ -87,7 +86,9 @@ class World:
             self._limits.apply(rank, reader.settings, started, reader.facts.phase_limit)
             # A rest counts towards both limits, so the one it has reached starts anew at its end.
             limit = rank.idle_limit if rank.quiet >= rank.idle_limit else rank.busy_limit
-            rank.can_stall = started and not tracker.resting and now - tracker.rested_at >= limit
+            # Before the first step, work of any length may be all that the job is for.
+            is_due = started or (reader.facts.confirmed and rank.quiet >= rank.idle_limit)
+            rank.can_stall = is_due and not tracker.resting and now - tracker.rested_at >= limit
         self._count_background_waits(ranks)
         return ranks
 
@@ -138,10 +139,9 @@ class World:
         if seconds < pause.seconds:
             # Also when only its site's own limit has kept it from being reported again.
             was_hang = pause.quiet >= self._limits.anywhere(self.settings)
-            if not pause.excused and (was_hang or not pause.worked):
-                self._limits.learn(
-                    pause.quiet if was_hang else pause.seconds, pause.sites, was_hang
-                )
+            if not pause.excused:
+                length = pause.quiet if was_hang or pause.worked else pause.seconds
+                self._limits.learn(length, pause.sites, was_hang)
             pause = self._pause = _Pause()
         if not live or any(rank.state == "running" for rank in live):
             return
