@@ -1,119 +1,112 @@
-"""The real job that `faults.py` breaks: DDP over the data axis, a second group across it."""
+"""The real jobs that `faults.py` breaks: DDP with a second group across it, or a Trainer."""
 
-import ctypes
-import hashlib
 import os
-import queue
-import signal
-import socket
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 
 import torch
 import torch.distributed as dist
 
+from benchmarks import fault_noise
+from benchmarks.fault_kinds import Trouble
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+STEP_SECONDS, STEPS_AFTER = 0.06, 5
+
 
 class Samples(torch.utils.data.Dataset):
-    def __init__(self, fault):
-        self.fault = fault
+    def __init__(self, job):
+        self.job = job
 
     def __len__(self):
         return 100_000
 
     def __getitem__(self, index):
-        if self.fault.kind == "loader" and self.fault.is_now(index):
+        if self.job.kind == "loader" and self.job.is_trouble(index):
             threading.Event().wait()  # loader
         return torch.randn(16)
 
 
-class Fault:
-    def __init__(self, plan, rank):
-        self.plan, self.rank, self.kind = plan, rank, plan["kind"]
+class Job:
+    """One rank's part between two steps."""
 
-    def is_now(self, step):
-        if step != self.plan["step"] or self.rank != self.plan["rank"]:
+    def __init__(self, plan, rank, device):
+        self.plan, self.rank, self.kind, self.device = plan, rank, plan["kind"], device
+        self.is_chosen = rank == plan["rank"]
+        self.metrics = dist.new_group() if "overlap" in plan["noise"] else None
+        fault_noise.start(plan, rank)
+        self.trouble = Trouble(plan, device) if self.is_chosen else None
+        self.store = dist.distributed_c10d._get_default_store()
+
+    def is_trouble(self, step):
+        if step != self.plan["step"] or not self.is_chosen:
             return False
         with open(os.path.join(self.plan["folder"], "fault"), "w") as file:
             file.write(str(time.time()))
         return True
 
+    def between_steps(self, step):
+        # The chosen rank starts its reduction early. A first call to NCCL waits for all.
+        is_early = self.is_chosen and step > 0
+        work = self._reduce_metrics() if is_early else None
+        if self.kind != "loader" and self.is_trouble(step):
+            self.trouble.pause(0.5) if self.plan["healthy"] else self.trouble.hang()
+        elif self.kind == "store" and step == self.plan["step"]:
+            self.store.get("next_shard")
+        elif self.kind == "recurring" and self.is_chosen and step == self.plan["step"] - 10:
+            self.trouble.pause(0.28)
+        dist.all_reduce(loss := torch.ones(4, device=self.device))
+        if work := work or self._reduce_metrics():
+            work.wait()
+        loss[0].item()
+        time.sleep(STEP_SECONDS)
 
-def keep_sockets_open():
-    """Gloo raises when a peer's sockets close, where NCCL hangs."""
-    if os.fork() == 0:
-        time.sleep(3600)
-
-
-def strike(kind, group):
-    if kind == "sleep":
-        time.sleep(3600)  # sleep
-    elif kind == "queue":
-        queue.Queue().get()  # queue
-    elif kind == "socket":
-        (ends := socket.socketpair())[0].recv(len(ends))  # socket
-    elif kind == "poll":
-        while not os.path.exists("/no/such/file"):  # poll
-            time.sleep(0.05)  # poll
-    elif kind == "child":
-        subprocess.run(["sleep", "3600"])  # child
-    elif kind == "gil":
-        ctypes.PyDLL(None).sleep(3600)  # gil
-    elif kind == "stop":
-        os.kill(os.getpid(), signal.SIGSTOP)  # stop
-    elif kind == "kill":
-        keep_sockets_open()
-        os.kill(os.getpid(), signal.SIGKILL)
-    elif kind == "barrier":
-        dist.barrier(group)  # barrier
-    elif kind == "all_gather":
-        dist.all_gather_object([None] * group.size(), "shard", group)  # all_gather
-    elif kind == "recv":
-        dist.recv(torch.ones(1), (dist.get_rank() + 1) % dist.get_world_size())  # recv
-    elif kind == "spin":
-        while time.monotonic():  # spin
-            pass  # spin
+    def _reduce_metrics(self):
+        one = torch.ones(1, device=self.device)
+        return self.metrics and dist.all_reduce(one, group=self.metrics, async_op=True)
 
 
-def pause(kind, seconds, model):
-    end = time.monotonic() + seconds
-    if kind == "compile":
-        busy = f"import time\nwhile time.monotonic() < {end}: pass"
-        subprocess.run([sys.executable, "-c", busy], check=True)
-    with tempfile.TemporaryFile(buffering=0) as checkpoint:
-        while time.monotonic() < end:
-            if kind == "checkpoint":
-                checkpoint.write(hashlib.sha256().digest() * 8192)
-                time.sleep(0.5)
-            else:
-                with torch.no_grad():
-                    model(torch.randn(256, 16)).argmax(dim=1)
-
-
-def train(plan, rank):
-    size, across = plan["size"], plan["across"]
-    dist.init_process_group("gloo")
+def with_ddp(plan, rank):
+    size, across, device = plan["size"], plan["across"], torch.device("cpu")
+    if plan["engine"] == "nccl":
+        torch.cuda.set_device(device := torch.device("cuda", rank % torch.cuda.device_count()))
+    dist.init_process_group(plan["engine"])
     rows = [list(range(first, first + across)) for first in range(0, size, across)]
     row, _ = dist.new_subgroups_by_enumeration(rows)
     column, _ = dist.new_subgroups_by_enumeration(list(map(list, zip(*rows, strict=True))))
-    module = torch.nn.Linear(16, 16)
+    module = torch.nn.Linear(16, 16, device=device)
     model = torch.nn.parallel.DistributedDataParallel(module, process_group=column)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    fault = Fault(plan, rank)
-    workers = int(plan["kind"] == "loader")
-    loader = torch.utils.data.DataLoader(Samples(fault), num_workers=workers)
-    for step, batch in zip(range(60), loader, strict=False):
-        dist.all_reduce(batch, group=row)
+    job = Job(plan, rank, device)
+    loader = torch.utils.data.DataLoader(Samples(job), num_workers=int(plan["kind"] == "loader"))
+    for step, batch in zip(range(plan["step"] + STEPS_AFTER), loader, strict=False):
+        dist.all_reduce(batch := batch.to(device), group=row)
         model(batch).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        if plan["kind"] != "loader" and fault.is_now(step):
-            if plan["healthy"]:
-                pause(plan["kind"], plan["pause"], module)
-            else:
-                strike(plan["kind"], dist.group.WORLD)
-        dist.all_reduce(torch.ones(1))
-        time.sleep(0.02)
-    dist.destroy_process_group()
+        job.between_steps(step)
+
+
+def load_model():
+    """Only its classifier learns, so that a step is quick on a CPU."""
+    from transformers import AutoModelForSequenceClassification, Trainer  # noqa: F401
+
+    model = AutoModelForSequenceClassification.from_pretrained(MODEL)
+    model.base_model.requires_grad_(False)
+    return model
+
+
+def with_trainer(plan, rank, model):
+    from transformers import Trainer, TrainerCallback, TrainingArguments
+
+    class BetweenSteps(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            job.between_steps(state.global_step - 1)
+
+    arguments = TrainingArguments(
+        plan["folder"], max_steps=plan["step"] + STEPS_AFTER, per_device_train_batch_size=1,
+        save_strategy="no", use_cpu=True, ddp_backend="gloo", report_to=[], disable_tqdm=True,
+    )  # fmt: skip
+    job = Job(plan, rank, torch.device("cpu"))
+    data = [{"input_ids": row, "labels": 0} for row in torch.randint(1000, (1000, 4))]
+    Trainer(model, arguments, train_dataset=data, callbacks=[BetweenSteps()]).train()

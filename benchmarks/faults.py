@@ -1,14 +1,15 @@
-"""Injects seeded random faults into real jobs, and pauses into healthy ones.
+"""Injects seeded random faults into real, noisy jobs, and pauses into healthy ones.
 
-    python -m benchmarks.faults --hangs 110 --healthy 30 [--load]
+    python -m benchmarks.faults --hangs 100 --healthy 100 [--load]
 
 Ranks are forked from this process, which has imported torch already, so that a run takes minutes
-and not hours. Each installs the exporter after the fork.
+and not hours. Each installs the exporter after the fork. NCCL runs on the tests' stand-in.
 """
 
 import argparse
 import contextlib
 import json
+import math
 import os
 import random
 import signal
@@ -17,131 +18,157 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
+import traceback
 from pathlib import Path
 
 import torch
 import torch._dynamo  # DDP imports it, which takes seconds in every rank
 
 import exporter
-from benchmarks import fault_job
+from benchmarks import fault_job, fault_kinds, fault_noise
+from benchmarks.fault_kinds import HANGS, PAUSES
+from exporter.diagnosis.diagnose import PROOF_SECONDS
+from tests.support import nccl
 from tests.support.waiting import free_port
 
-IDLE = ("sleep", "queue", "socket", "poll", "child", "gil", "loader")
-CAUSES = dict.fromkeys((*IDLE, "stop", "kill", "spin"), "absent")
-CAUSES |= {"barrier": "mismatch", "all_gather": "mismatch", "recv": "cycle"}
-PAUSES = ("checkpoint", "evaluation", "compile")
-LAYOUTS = ((3, 1), (4, 1), (4, 2), (6, 2), (6, 3))  # ranks, and how many of them make a row
+ENGINES = {"gloo": 0.5, "nccl": 0.4, "trainer": 0.1}
+LAYOUTS = ((3, 1), (3, 1), (4, 1), (4, 2), (6, 2))  # ranks, and how many of them make a row
 SETTLE = 3  # after a verdict, to catch one that changes or repeats
+SLACK = 5  # after its limit, within which a verdict is on time
 
 
 def make_plan(choose, kind, options):
-    size, across = choose.choice(LAYOUTS)
-    healthy = kind in PAUSES
+    (engine,) = choose.choices(list(ENGINES), list(ENGINES.values()))
+    engine = "gloo" if (engine, kind) == ("trainer", "loader") else engine
+    size, across = (3, 1) if engine == "trainer" else choose.choice(LAYOUTS)
+    rank, idle = choose.randrange(size), options.idle_limit
+    kinds = choose.sample(fault_noise.ON_ONE_RANK + fault_noise.ON_ALL_RANKS, choose.randint(1, 3))
     return {
         "kind": kind,
-        "healthy": healthy,
+        "healthy": kind in PAUSES,
+        "engine": engine,
         "size": size,
         "across": across,
-        "rank": choose.randrange(size),
-        "step": 0 if kind == "compile" else choose.randrange(5, 50),
-        "pause": options.idle_limit * choose.uniform(2, 3),
-        "folder": tempfile.mkdtemp(prefix=f"fault-{kind}-"),
+        "rank": rank,
+        "step": 0 if kind == "compile" else choose.randrange(50, 70),
+        "pause": idle * choose.uniform(2, 3),
+        # Of each kind, its rank, which is mostly the chosen one, and its period.
+        "noise": {
+            each: (choose.choice([rank, choose.randrange(size)]), choose.uniform(0.1, 1))
+            for each in kinds
+        },
+        "limits": {
+            "proof": PROOF_SECONDS,
+            "idle": idle,
+            "remote": 4 * idle,
+            "busy": (2 if kind == "spin" else 20) * idle,
+        },
     }
 
 
-def start(plan, options):
+def run_rank(plan, rank, port, model):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(plan["size"]))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    limits = {f"{name}_limit": plan["limits"][name] for name in ("idle", "remote", "busy")}
+    exporter.install(dir=plan["folder"], prometheus_port=0, **limits)
+    if plan["engine"] == "trainer":
+        fault_job.with_trainer(plan, rank, model)
+    else:
+        fault_job.with_ddp(plan, rank)
+    Path(plan["folder"], f"done-{rank}").touch()
+    time.sleep(3600)
+
+
+def start(plan, model):
     """The job's processes share a process group, by which they are ended."""
     port, pids = free_port(), []
-    for rank in range(plan["size"]):
+    plan = plan | {"folder": tempfile.mkdtemp(prefix=f"fault-{plan['kind']}-")}
+    for rank in range(plan["size"] + plan["kind"].endswith("engine")):
         if (pid := os.fork()) == 0:
             os.setpgid(0, pids[0] if pids else 0)
             log = os.open(Path(plan["folder"], "output"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+            os.dup2(log, 1)
             os.dup2(log, 2)
-            os.environ.update(RANK=str(rank), WORLD_SIZE=str(plan["size"]), MASTER_PORT=str(port))
-            os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-            busy_limit = (2 if plan["kind"] == "spin" else 20) * options.idle_limit
+            os.environ.update(GLOO_SOCKET_IFNAME="lo", TMPDIR=plan["folder"])
             try:
-                exporter.install(
-                    dir=plan["folder"],
-                    idle_limit=options.idle_limit,
-                    busy_limit=busy_limit,
-                    prometheus_port=0,
-                )
-                fault_job.train(plan, rank)
-                os._exit(0)
-            except BaseException as error:
-                print(repr(error), file=sys.stderr)
+                torch.set_num_threads(1)  # or autograd's threads race to replace the parent's pool
+                if rank == plan["size"]:
+                    fault_kinds.engine(plan)
+                run_rank(plan, rank, port, model)
+            finally:
+                traceback.print_exc()
                 os._exit(1)
         os.setpgid(pid, pids[0] if pids else pid)
         pids.append(pid)
-    return {**plan, "pids": pids, "codes": [], "began": time.time(), "first": None}
+    return {**plan, "pids": pids, "began": time.time(), "first": None}
 
 
 def incidents(job):
     return [json.loads(path.read_text()) for path in Path(job["folder"]).rglob("incident-*.json")]
 
 
-def is_over(job, options):
-    if job["healthy"]:
-        for pid in job["pids"][len(job["codes"]) :]:
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if not ended:
-                break
-            job["codes"].append(status)
+def has_finished(job):
+    return len(list(Path(job["folder"]).glob("done-*"))) == job["size"]
+
+
+def is_over(job):
     if job["first"] is None and (found := incidents(job)):
         job["first"] = found[0]
     settled = job["first"] and time.time() > job["first"]["detected_at"] + SETTLE
-    overdue = time.time() > job["began"] + 60 + 6 * options.idle_limit
-    return settled or overdue or len(job["codes"]) == job["size"]
+    overdue = time.time() > job["began"] + 180 + job["limits"]["remote"]
+    return settled or overdue or has_finished(job)
 
 
 def end(job):
     with contextlib.suppress(ProcessLookupError):
         os.killpg(job["pids"][0], signal.SIGKILL)
-    for pid in job["pids"][len(job["codes"]) :]:
+    for pid in job["pids"]:
         os.waitpid(pid, 0)
 
 
-def judge(job):
-    """What is wrong, whether an innocent rank was named, and the seconds to detect."""
-    found = incidents(job)
-    if job["healthy"]:
-        problem = "false alarm" if found else "" if job["codes"] == [0] * job["size"] else "failed"
-        return problem, bool(found), None
-    if len(found) != 1:
-        return f"{len(found)} incidents", False, None
-    lines = Path(fault_job.__file__).read_text().splitlines()
-    sites = {
-        f"{fault_job.__file__}:{number}"
-        for number, line in enumerate(lines, 1)
-        if line.endswith(f"# {job['kind']}")
+def sites_of(kind):
+    return {
+        f"{module.__file__}:{number}"
+        for module in (fault_job, fault_kinds)
+        for number, line in enumerate(Path(module.__file__).read_text().splitlines(), 1)
+        if kind in line.partition("  # ")[2].split()
     }
-    versions = (job["first"], found[0])
-    problem = ""
-    if any((v["cause"], v["culprits"]) != (CAUSES[job["kind"]], [job["rank"]]) for v in versions):
+
+
+def judge(job):
+    """What is wrong, whether an innocent rank was named, and the seconds after its limit."""
+    found, fault = incidents(job), Path(job["folder"], "fault")
+    if job["healthy"]:
+        return "false alarm" if found else "" if has_finished(job) else "failed", bool(found), None
+    if len(found) != 1 or not fault.exists():
+        return f"{len(found)} incidents", bool(found), None
+    (limit, cause), sites = HANGS[job["kind"]], sites_of(job["kind"])
+    versions, problem = (job["first"], found[0]), ""
+    late = found[0]["detected_at"] - float(fault.read_text()) - job["limits"][limit]
+    if any((v["cause"], v["culprits"]) != (cause, [job["rank"]]) for v in versions):
         problem = f"{found[0]['cause']} {found[0]['culprits']}"
     elif sites and (site := found[0]["ranks"][job["rank"]]["site"]) not in sites:
         problem = f"site {site!r}"
-    innocent = any(set(version["culprits"]) - {job["rank"]} for version in versions)
-    fault = Path(job["folder"], "fault")
-    seconds = found[0]["detected_at"] - float(fault.read_text()) if fault.exists() else None
-    return problem, innocent, seconds
+    elif not -1 <= late <= SLACK:
+        problem = f"{late:.1f} s after its limit"
+    return problem, any(set(v["culprits"]) - {job["rank"]} for v in versions), late
 
 
 def run(plans, options):
+    model = fault_job.load_model() if any(p["engine"] == "trainer" for p in plans) else None
     running, results = [], []
     try:
         while plans or running:
             if plans and len(running) < options.at_once:
-                running.append(start(plans.pop(), options))
+                running.append(start(plans.pop(), model))
             time.sleep(0.5)
-            for job in [job for job in running if is_over(job, options)]:
+            for job in [job for job in running if is_over(job)]:
                 results.append((job, *judge(job)))
                 running.remove(job)
                 end(job)
                 if results[-1][1]:
-                    print(f"WRONG {job['kind']}: {results[-1][1]} ({job['folder']})", flush=True)
+                    what = f"{job['kind']} on {job['engine']} with {', '.join(job['noise'])}"
+                    print(f"WRONG {what}: {results[-1][1]} ({job['folder']})", flush=True)
     finally:
         for job in running:
             end(job)
@@ -149,37 +176,36 @@ def run(plans, options):
 
 
 def report(results):
-    hangs = [result for result in results if not result[0]["healthy"]]
-    healthy = [result for result in results if result[0]["healthy"]]
-    right = sum(not problem for _, problem, _, _ in hangs)
-    print(f"hangs with the right cause, culprit and line: {right} of {len(hangs)}")
-    print(f"hangs with a wrong rank named: {sum(innocent for _, _, innocent, _ in hangs)}")
-    print(
-        f"false alarms: {sum(alarm for _, _, alarm, _ in healthy)} of {len(healthy)} healthy runs"
-    )
-    times = defaultdict(list)
-    for job, _, _, seconds in hangs:
-        if seconds is not None:
-            kind = job["kind"]
-            times["idle" if kind in IDLE else "busy" if kind == "spin" else "proof"].append(seconds)
-    for kind, seconds in sorted(times.items()):
-        median = statistics.median(seconds)
-        print(f"{kind}: {len(seconds)} detected, median {median:.1f} s, most {max(seconds):.1f} s")
+    print("jobs     right in time  wrong rank  false alarms  s after the limit: median, most")
+    for engine in (*ENGINES, "all"):
+        chosen = [result for result in results if engine in ("all", result[0]["engine"])]
+        hangs = [result for result in chosen if not result[0]["healthy"]]
+        alarms = [alarm for job, _, alarm, _ in chosen if job["healthy"]]
+        late = [seconds for *_, seconds in hangs if seconds is not None] or [math.nan]
+        print(
+            f"{engine:8} {sum(not problem for _, problem, _, _ in hangs):3} of {len(hangs):3}"
+            f" {sum(innocent for _, _, innocent, _ in hangs):14} {sum(alarms):6} of {len(alarms):3}"
+            f" {statistics.median(late):8.1f} {max(late):5.1f}"
+        )
     return int(any(problem for _, problem, _, _ in results))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hangs", type=int, default=110)
-    parser.add_argument("--healthy", type=int, default=30)
+    parser.add_argument("--hangs", type=int, default=100)
+    parser.add_argument("--healthy", type=int, default=100)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--idle-limit", type=float, default=5, help="30 is the product's default")
     parser.add_argument("--at-once", type=int, default=4)
     parser.add_argument("--load", action="store_true", help="keep every core busy meanwhile")
     options = parser.parse_args()
+    if "LD_PRELOAD" not in os.environ and not nccl.ON_HARDWARE:
+        os.execve(
+            sys.executable, sys.orig_argv, os.environ | nccl.environment(tempfile.gettempdir())
+        )
     torch.set_num_threads(1)
     choose = random.Random(options.seed)
-    kinds = [choose.choice(sorted(CAUSES)) for _ in range(options.hangs)]
+    kinds = [choose.choice(sorted(HANGS)) for _ in range(options.hangs)]
     kinds += [choose.choice(PAUSES) for _ in range(options.healthy)]
     choose.shuffle(kinds)
     hog = [sys.executable, "-c", "while True: pass"]
