@@ -1,8 +1,13 @@
 """What counts as work."""
 
+import random
+from collections import defaultdict
+
 import pytest
 
-from exporter.watcher.state.activity import Usage, judge
+from exporter.watcher.sources.usage import Interval, Reading, Task, Used
+from exporter.watcher.state.activity import Activity, Usage, judge
+from exporter.watcher.state.baseline import usual_rates
 
 
 @pytest.mark.parametrize(
@@ -24,3 +29,48 @@ def test_what_counts_as_work(cpu_each_second, bytes_each_second, working):
 @pytest.mark.parametrize(("runnable", "working"), [(0.95, True), (0.2, False)])
 def test_a_rank_that_is_starved_of_cpu_is_working_but_a_delayed_poll_loop_is_not(runnable, working):
     assert judge([Usage(n, 0.02 * n, 0, 0, runnable * n) for n in range(6)]).computing == working
+
+
+TRAINING, SIDE = Task("thread", 1), Task("thread", 2)
+
+
+def usual_of(shares, task=lambda _: SIDE):
+    intervals = [Interval(1, {task(n): Used(cpu)}) for n, cpu in enumerate(shares)]
+    return usual_rates([*intervals, Interval(0.01, {task(len(shares)): Used()})])
+
+
+def works_at(shares, usual, task=lambda _: SIDE, followed=(TRAINING,)):
+    """The seconds of a stall, with these shares of a core, in which the rank is at work."""
+    activity, totals, found = Activity(usual), defaultdict(float), []
+    for second, cpu in enumerate([0, *shares]):
+        totals[task(second)] += cpu
+        tasks = {task(second): Used(totals[task(second)])}
+        activity.add(Reading(second, tasks, Used(sum(totals.values()))), followed, ())
+        found += [second] * any(activity.work or ())
+    return found
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_steady_side_work_never_counts_and_thrice_as_much_always_does(seed):
+    choose = random.Random(seed)
+    share = choose.uniform(0.06, 0.3)
+
+    def shares(factor):
+        return [factor * share * choose.uniform(0.9, 1.1) for _ in range(30)]
+
+    for task in (lambda _: SIDE, lambda n: Task("child", n)):  # one thread, or ever new children
+        usual = usual_of(shares(1), task)
+        assert not works_at(shares(1.7), usual, task)
+        assert len(works_at(shares(3), usual, task)) == 30
+    assert len(works_at(shares(1), usual_of(shares(1)), followed=[SIDE])) == 30
+
+
+@pytest.mark.parametrize("period", [3, 7, 12])
+@pytest.mark.parametrize("offset", range(3))
+def test_bursts_that_came_all_along_stop_counting_after_one_period(period, offset):
+    bursts = [float(second % period == 0) for second in range(offset, offset + 60)]
+    assert max(works_at(bursts, usual_of(bursts[:29])), default=0) <= period
+
+
+def test_work_that_has_ended_before_the_last_progress_counts_when_it_begins_again():
+    assert len(works_at([1] * 10, usual_of([1] * 8 + [0] * 3))) == 10
