@@ -129,7 +129,7 @@ def _absent(culprits: Sequence[Rank]) -> list[str]:
         if stuck_worker(rank):
             place += " of a DataLoader worker"
         if rank.state == "busy" and rank.worker:
-            place += f", at work in {rank.worker}"
+            place += f", where {rank.worker} is at work"
         elif rank.waits_for:
             place += f", waiting for {rank.waits_for}"
         if rank.state != "busy" and (dead := recently_dead(rank)):

@@ -1,5 +1,6 @@
 """A rank that ends is never lost, however its end falls among the watcher's threads."""
 
+import os
 import socket
 import threading
 from contextlib import closing
@@ -7,8 +8,12 @@ from contextlib import closing
 import pytest
 
 from exporter import board
+from exporter.probes.board_writer import BoardWriter
+from exporter.probes.enrolment.introduction import introduce
+from exporter.settings import Settings
 from exporter.watcher.rank_socket import RankSocket
 from exporter.watcher.sources import procfs
+from exporter.watcher.state.membership import Membership
 from tests.support.ticked_node import Node, end
 from tests.support.waiting import wait_for
 
@@ -69,3 +74,14 @@ def test_a_caller_that_says_nothing_does_not_keep_an_ended_job(node):
         silent.setblocking(False)
         with pytest.raises(BlockingIOError):  # it has not been turned away yet
             silent.recv(1)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_ranks_real_board_wins_over_the_one_from_before_torch(order):
+    early, real, membership = BoardWriter(), BoardWriter(), Membership()
+    for writer in (early, real):
+        writer.publish(key=introduce(writer, Settings(), 0, 2, None))
+    early.publish(before_torch_since=1.0)
+    for writer in (early, real)[::order]:
+        membership.admit(os.getpid(), writer.descriptor.number, None, 1.0)
+    assert not membership.trackers[os.getpid()].reader.facts.before_torch_since

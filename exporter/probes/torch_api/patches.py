@@ -11,6 +11,7 @@ from typing import Any
 Function = Callable[..., Any]
 
 
+@functools.cache  # as an import ends, its module leaves `sys.modules` for a moment
 def torch() -> Any:
     return sys.modules["torch"]
 

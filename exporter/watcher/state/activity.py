@@ -81,7 +81,10 @@ class Activity:
         self.work = _judge(counted)
         if any(self.work):
             self._earlier = Interval(0.0, {})
-            self.worker = max(counted[-1].used, key=lambda task: _weight(counted[-1].used[task]))
+            used, computing = counted[-1].used, self.work.computing
+            self.worker = max(
+                used, key=lambda task: used[task].cpu if computing else sum(used[task])
+            )
 
     def is_working(self, task: Task) -> bool:
         own = [Interval(each.seconds, {task: each.used.get(task, Used())}) for each in self._window]
@@ -137,7 +140,3 @@ def _judge(intervals: Iterable[Interval]) -> Work:
             last.runnable + max(each.runnable for each in used.values()),
         ))  # fmt: skip
     return judge(samples)
-
-
-def _weight(used: Used) -> float:
-    return max(used.cpu / CPU_SHARE, max(used.file_bytes, used.socket_bytes) / BYTES_A_SECOND / 100)

@@ -82,14 +82,12 @@ class Effort:
         activity.add(reading, followed, native - followed if on_device else ())
         self._sample_remote(now, reading, workers, node)
         worker = activity.worker if any(activity.work or ()) else None
-        if worker and not self.own_thread_works and site and self._baseline_exists(worker):
+        # Before the first step there is no baseline, and so all work counts and none is proven.
+        is_helper = worker and worker.kind in ("thread", "child") and not self.own_thread_works
+        if worker and is_helper and site and self._reader.cells[board.STEPS]:
             self._helped[site] = worker
         self.worker = self._name(self._own if self.own_thread_works else worker, reading)
         return activity.work is not None
-
-    def _baseline_exists(self, worker: Task) -> bool:
-        """Before the first step everything counts as work, which proves nothing."""
-        return bool(self._reader.cells[board.STEPS]) and worker.kind in ("thread", "child")
 
     def _read(self, now: float, node: Node) -> Reading:
         return usage.read(self._pid, now, node.ranks, self._reader.cells, node.connections())
@@ -143,4 +141,4 @@ class Effort:
             "thread": f"its thread {self._training.glance.names.get(task.number) or name}",
             "child": f"its child process {name} ({task.number})",
             "socket": f"its connection to {name}",
-        }.get(task.kind, "its short-lived threads, children or connections")
+        }.get(task.kind, "a short-lived thread, child or connection")

@@ -26,6 +26,9 @@ class Membership:
         """The board is mapped, so its descriptor stays the caller's."""
         known = self.trackers.get(pid)
         reader = Reader(descriptor)
+        if known and _is_outdated(reader) > _is_outdated(known.reader):
+            reader.board.close()  # a process's two boards are admitted in any order
+            return None
         # A rank that ended before we were up still has counts to export.
         process = procfs.process(pid) or procfs.Process(pid, "", "X", 0, True, 0.0, -1, 0)
         if known:  # found by `adopt`, or installed anew
@@ -113,6 +116,11 @@ class Membership:
             elif (facts.world_size, facts.attempt) != (source.world_size, source.attempt):
                 source = facts
         return WorldKey(source.run, source.world, source.attempt), source.world_size, number
+
+
+def _is_outdated(reader: Reader) -> tuple[bool, bool]:
+    is_given_up = reader.cells[board.EXIT] == board.EXIT_UNINSTALLED
+    return is_given_up, bool(reader.facts.before_torch_since)
 
 
 def _claim(tracker: Tracker) -> tuple[bool, bool, bool, float]:
