@@ -7,7 +7,7 @@ OLD_PYTHON := $(HANG_EXPORTER_TOOLS)/torch-$(TORCH)/bin/python
 NCCL_TESTS := $(wildcard tests/*/test_nccl_*.py)
 
 .PHONY: demo test test-slow test-torch test-gpu scenarios lint generate servers old-torch trainers \
-	bench bench-faults bench-overhead bench-rules
+	bench bench-faults bench-overhead bench-rules test-engines victoria
 
 demo: .venv/.installed
 	$(BIN)/hang-exporter demo
@@ -16,7 +16,11 @@ test: .venv/.dev servers
 	$(BIN)/pytest -n 4 --dist worksteal
 
 test-slow: .venv/.dev servers trainers
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 2 -m slow --ignore tests/rules/test_engines.py
+
+# The rules on two versions each of Prometheus and vmalert, in real time: 11 minutes.
+test-engines: .venv/.dev servers victoria
+	$(BIN)/pytest -s -m slow tests/rules/test_engines.py
 
 # The probe tests, with the ranks on an older torch: make test-torch TORCH=2.11
 test-torch: .venv/.dev old-torch
@@ -54,11 +58,14 @@ bench-faults: .venv/.dev
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.faults --hangs 0 --seed 2 --load
 
-bench-rules: .venv/.dev servers
+bench-rules: .venv/.dev servers victoria
 	$(BIN)/python -m benchmarks.rules_scale --prometheus 2
 	$(BIN)/python -m benchmarks.rules_scale --prometheus 3
 	$(BIN)/python -m benchmarks.rules_scale --prometheus 3 --ranks 16384 --groups 20
-	$(BIN)/python -m benchmarks.rules_delay
+	$(BIN)/python -m benchmarks.rules_scale --prometheus 3 --ranks 100096
+	$(BIN)/python -m benchmarks.rules_delay simulated
+	$(BIN)/python -m benchmarks.rules_delay simulated --intervals 5 --engine vmalert
+	$(BIN)/python -m benchmarks.rules_delay simulated --intervals 5 --engine vmalert-current
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -73,6 +80,9 @@ $(BIN)/python:
 
 servers:
 	tests/servers/install
+
+victoria:
+	tests/servers/install-victoria
 
 old-torch:
 	tests/servers/install-torch $(TORCH)

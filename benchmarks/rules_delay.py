@@ -1,4 +1,4 @@
-"""How long after a hang is due its page leaves a real Prometheus.
+"""How long after a hang is due its page leaves a real rule engine.
 
     python -m benchmarks.rules_delay simulated   # many jobs, scraped every 5, 15 and 60 s
     python -m benchmarks.rules_delay real        # real jobs, by each route, at 5 s
@@ -11,21 +11,19 @@ import contextlib
 import random
 import statistics
 import tempfile
-import threading
 import time
 from collections import defaultdict
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from exporter.diagnosis.diagnose import PROOF_SECONDS
-from exporter.outputs.metrics import samples
-from exporter.outputs.prometheus import render
 from tests.support.job import SCENARIOS, Job
 from tests.support.servers import Collector, Jaeger, Prometheus, Webhook
+from tests.support.simulated_nodes import targets_of
 from tests.support.timelines import Node, collective, spell
+from tests.support.victoria import ENGINES, engine
 from tests.support.waiting import wait_for
 
-IDLE_LIMIT, REFRESH = 30, 0.5
+IDLE_LIMIT = 30
 # What rank 1 does while rank 0 waits, and how long after that the hang is due.
 KINDS = {
     "idle": ("idle", IDLE_LIMIT),
@@ -33,10 +31,6 @@ KINDS = {
     "mismatch": (collective("barrier"), PROOF_SECONDS),
     "silent": (None, IDLE_LIMIT),
 }
-
-
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 1024
 
 
 def first_pages(inbox: Webhook) -> dict[str, float]:
@@ -49,47 +43,24 @@ def show(what: str, delays: list[float]) -> None:
     print(f"{what}: {figures} ({len(delays)} jobs)", flush=True)
 
 
-def simulated(interval: float, jobs: int, folder: str) -> None:
-    """Prometheus spreads its scrapes over the interval, and we spread the faults."""
-    start, watchers, due = time.time() + 10 + 3 * interval, [], {}
+def simulated(name: str, interval: float, jobs: int, folder: str) -> None:
+    """The engine spreads its scrapes over the interval, and we spread the faults."""
+    epoch, start, runs, due = time.time(), 10 + 3 * interval, {}, {}
     for kind, (doing, wait) in KINDS.items():
         for nodes in (2,) if doing is None else (1, 2):
             for number in range(jobs):
                 run, fault = f"{kind} on {nodes} node(s)/{number}", start + interval * number / jobs
-                due[run] = fault + wait
+                due[run] = epoch + fault + wait
                 ranks = {0: spell(collective(), fault), 1: spell(doing, fault) if doing else []}
-                parts = [Node(ranks)] if nodes == 1 else [Node({n: ranks[n]}) for n in ranks]
+                runs[run] = [Node(ranks)] if nodes == 1 else [Node({n: ranks[n]}) for n in ranks]
                 if doing is None:
-                    parts[1].end = fault
-                watchers += [(run, node) for node in parts]
-
-    class Scrape(BaseHTTPRequestHandler):
-        def do_GET(self) -> None:
-            (run, node), now = watchers[int(self.path[1:])], time.time() // REFRESH * REFRESH
-            if not node.reports(now):
-                return self.send_error(503)
-            ranks = node.snapshot(now, run=run, world="1", world_size=2, host=self.path)
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(render(samples(ranks, now)))
-
-        def log_message(self, *_: object) -> None:
-            pass
-
+                    runs[run][1].end = fault
     with (
-        _Server(("127.0.0.1", 0), Scrape) as server,
+        contextlib.closing(targets_of(runs, epoch)) as targets,
         contextlib.closing(Webhook()) as inbox,
-        Prometheus(folder, alertmanager=inbox, interval=interval) as prometheus,
+        engine(name, folder, targets.groups, inbox, interval),
     ):
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        address = f"127.0.0.1:{server.server_port}"
-        targets = [
-            {"targets": [address], "labels": {"__metrics_path__": f"/{n}", "instance": f"n{n}"}}
-            for n in range(len(watchers))
-        ]
-        prometheus.write_targets(targets)
-        wait_for(lambda: len(first_pages(inbox)) == len(due), "the pages", 120 + 12 * interval, 1)
-        server.shutdown()
+        wait_for(lambda: len(first_pages(inbox)) == len(due), "the pages", 300 + 12 * interval, 1)
     delays = defaultdict(list)
     for run, left_at in first_pages(inbox).items():
         delays[run.partition("/")[0]].append(left_at - due[run])
@@ -127,11 +98,12 @@ def main() -> None:
     parser.add_argument("what", choices=("simulated", "real"))
     parser.add_argument("--jobs", type=int, help="of each kind: 20 simulated, 3 real")
     parser.add_argument("--intervals", type=float, nargs="+", default=[5, 15, 60])
+    parser.add_argument("--engine", choices=ENGINES, default=ENGINES[0], help="for simulated jobs")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.what == "simulated":
             for interval in options.intervals:
-                simulated(interval, options.jobs or 20, folder)
+                simulated(options.engine, interval, options.jobs or 20, folder)
         else:
             for route in ("scrape", "collector", "otlp"):
                 real(route, options.jobs or 3, folder)

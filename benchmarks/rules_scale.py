@@ -2,6 +2,7 @@
 
     python -m benchmarks.rules_scale --ranks 1024 4096 16384
     python -m benchmarks.rules_scale --ranks 16384 --groups 20
+    python -m benchmarks.rules_scale --ranks 100096 --prometheus 3
 
 Each simulated node of 8 ranks is a scrape target whose page comes from the product's metric code.
 The job runs for --healthy seconds, then one rank stops and all the others wait for it.
@@ -10,20 +11,20 @@ The job runs for --healthy seconds, then one rank stops and all the others wait 
 import argparse
 import contextlib
 import os
+import re
+import resource
 import signal
 import statistics
 import sys
 import tempfile
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from typing import TypeVar
 
 import psutil
 import yaml
-from prometheus_client.utils import floatToGoString
 
 from exporter.board import BUCKETS
 from exporter.model.snapshots import Group, Histogram, Operation, Rank, WaitCounter
@@ -31,6 +32,7 @@ from exporter.outputs.metrics import samples
 from exporter.outputs.prometheus import render
 from exporter.ranges import format_ranks
 from tests.support.servers import Prometheus
+from tests.support.simulated_nodes import Targets
 from tests.support.waiting import wait_for
 
 Result = TypeVar("Result")
@@ -87,12 +89,12 @@ def simulated(number: int, size: int, count: int, culprit: int | None) -> Rank:
         return rank
     stage = size // 8
     if number // NODE == culprit // NODE:
-        wait = Operation(groups["tensor"].name, "all_gather", 412)
+        wait = Operation(groups["tensor"].name, "all_gather", 412, on_device=True)
     elif number // stage == culprit // stage:
-        wait = Operation(groups["data"].name, "all_reduce", 412)
+        wait = Operation(groups["data"].name, "all_reduce", 412, on_device=True)
     else:
         towards = number + (stage if number < culprit else -stage)
-        wait = Operation(groups["pipeline"].name, "recv", -1, root=towards)
+        wait = Operation(groups["pipeline"].name, "recv", -1, root=towards, on_device=True)
     rank.state, rank.site, rank.waits, rank.pending = (
         "waiting",
         "/job/train.py:61",
@@ -102,11 +104,10 @@ def simulated(number: int, size: int, count: int, culprit: int | None) -> Rank:
     return rank
 
 
-class Fleet(ThreadingHTTPServer):
-    request_queue_size = 1024
+class Fleet:
+    """Each node's page, healthy and hung, made once."""
 
     def __init__(self, size: int, count: int, culprit: int) -> None:
-        super().__init__(("127.0.0.1", 0), _Scrape)
         self.started_at, self.hung_at = time.time(), 0.0
         self.healthy, self.hung = (
             [
@@ -117,7 +118,6 @@ class Fleet(ThreadingHTTPServer):
             ]
             for who in (None, culprit)
         )
-        threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def page(self, node: int) -> bytes:
         now = time.time()
@@ -127,23 +127,8 @@ class Fleet(ThreadingHTTPServer):
             (STUCK_FOR, now - self.hung_at),
             (COLLECTIVE_SECONDS, ((self.hung_at or now) - self.started_at) / 5),
         ):
-            page = page.replace(f" {mark}\n".encode(), f" {floatToGoString(value)}\n".encode())
+            page = page.replace(f" {mark}\n".encode(), f" {value:.3f}\n".encode())
         return page
-
-
-class _Scrape(BaseHTTPRequestHandler):
-    server: Fleet
-
-    def do_GET(self) -> None:
-        page = self.server.page(int(self.path[1:]))
-        self.send_response(200)
-        self.send_header("Content-Type", "text/plain; version=0.0.4")
-        self.end_headers()
-        with contextlib.suppress(ConnectionError):  # Prometheus gave up on this scrape
-            self.wfile.write(page)
-
-    def log_message(self, *_: object) -> None:
-        pass
 
 
 def evaluation_seconds(prometheus: Prometheus, seconds: float, verbose: bool) -> str:
@@ -161,7 +146,9 @@ def evaluation_seconds(prometheus: Prometheus, seconds: float, verbose: bool) ->
     median, best = (
         sum(pick(times.values()) for times in groups.values()) for pick in (statistics.median, min)
     )
-    return f"{median:.2f} s (best {best:.2f} s, load {os.getloadavg()[0]:.1f})"
+    paging = statistics.median(groups["hang-exporter"].values())
+    load = os.getloadavg()[0]
+    return f"{median:.2f} s (best {best:.2f} s, paging group {paging:.2f} s, load {load:.1f})"
 
 
 def cores_used(prometheus: Prometheus, during: Callable[[], Result]) -> tuple[float, Result]:
@@ -179,17 +166,13 @@ def unload_rules(prometheus: Prometheus) -> None:
 
 def measure(size: int, options: argparse.Namespace) -> bool:
     culprit = size // 2 + 3
+    fleet = Fleet(size, options.groups, culprit)
     with (
-        Fleet(size, options.groups, culprit) as fleet,
+        contextlib.closing(Targets(size // NODE, fleet.page)) as targets,
         tempfile.TemporaryDirectory() as folder,
         Prometheus(folder, version=options.prometheus, interval=options.interval) as prometheus,
     ):
-        address = f"127.0.0.1:{fleet.server_port}"
-        targets = [
-            {"targets": [address], "labels": {"__metrics_path__": f"/{n}", "instance": f"n{n}"}}
-            for n in range(size // NODE)
-        ]
-        prometheus.write_targets(targets)
+        prometheus.write_targets(targets.groups)
         wait_for(lambda: prometheus.query(f"hang:state:ranks == {size}"), "every rank", 600, 2)
         time.sleep(max(options.healthy - 60, 0))
         healthy = evaluation_seconds(prometheus, 60, options.verbose)
@@ -200,16 +183,17 @@ def measure(size: int, options: argparse.Namespace) -> bool:
             prometheus, lambda: evaluation_seconds(prometheus, 90, options.verbose)
         )
         ((_, scraped),) = prometheus.query("sum(scrape_samples_scraped)")
+        status = Path(f"/proc/{prometheus.process.pid}/status").read_text()
+        peak = int(re.search(r"VmHWM:\s*(\d+)", status)[1]) / 2**20
         ((_, recorded),) = prometheus.query('count({__name__=~"hang:.*"})')
         errors = prometheus.rule_errors()
         unload_rules(prometheus)
-        without, _ = cores_used(prometheus, lambda: time.sleep(60))
-        fleet.shutdown()
+        without, _ = cores_used(prometheus, lambda: time.sleep(3 * options.interval))
     # Other processes stretch the wall time much more than they do this.
     cpu = (with_rules - without) * options.interval
     print(
         f"{size} ranks, {options.groups} groups: rules take {healthy} healthy and"
-        f" {hung} hung, {cpu:.2f} CPU s an interval;"
+        f" {hung} hung, {cpu:.2f} CPU s an interval, {peak:.1f} GiB at most;"
         f" {scraped / size:.1f} scraped and {recorded / size:.1f} recorded"
         f" series a rank\n  {page['annotations']['summary']}",
         *false_alarms, *errors, flush=True,
@@ -230,6 +214,8 @@ def main() -> int:
     options = parser.parse_args()
     if any(size % 128 or size <= 256 for size in options.ranks):
         parser.error("--ranks must be multiples of 128 above 256")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # a connection a node
     right = [measure(size, options) for size in options.ranks]
     return 0 if all(right) else 1
 

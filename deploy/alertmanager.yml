@@ -34,5 +34,6 @@ receivers:
   #       send_resolved: true
   #       title: '{{ template "training.title" . }}'
   #       text: '{{ template "training.text" . }}'
+  #       fallback: '{{ template "training.title" . }}' # the default shows labels as they are
   - name: pager
   - name: warnings

@@ -1,4 +1,4 @@
-"""`python -m deploy.generate`: wrap the rules and dashboards as Kubernetes objects."""
+"""`python -m deploy.generate`: write the rule files, and the Kubernetes objects."""
 
 import json
 from pathlib import Path
@@ -6,37 +6,11 @@ from typing import Any
 
 import yaml
 
+from exporter.outputs import rules
+from exporter.outputs.rules.options import Options
+from exporter.outputs.rules.render import KUBERNETES_LABELS
+
 ROOT = Path(__file__).resolve().parents[1]
-LABELS = {"app.kubernetes.io/name": "hang-exporter", "release": "kube-prometheus-stack"}
-
-
-class _Dumper(yaml.SafeDumper):
-    """Keeps expressions on their own lines, so that an operator can read and edit them."""
-
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        return self.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None)
-
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
-
-
-def prometheus_rule() -> dict[str, Any]:
-    # The cluster's Prometheus has its own global interval, 30 s by default, which delays a page.
-    interval = _load(ROOT / "deploy/prometheus.yml")["global"]["evaluation_interval"]
-    groups = [
-        {"name": group["name"], "interval": interval} | group
-        for path in sorted(ROOT.glob("rules/*.rules.yml"))
-        for group in _load(path)["groups"]
-    ]
-    return {
-        "apiVersion": "monitoring.coreos.com/v1",
-        "kind": "PrometheusRule",
-        "metadata": {"name": "hang-exporter", "labels": LABELS},
-        "spec": {"groups": groups},
-    }
 
 
 def dashboards() -> dict[str, Any]:
@@ -45,7 +19,7 @@ def dashboards() -> dict[str, Any]:
         "kind": "ConfigMap",
         "metadata": {
             "name": "hang-exporter-dashboards",
-            "labels": LABELS | {"grafana_dashboard": "1"},
+            "labels": KUBERNETES_LABELS | {"grafana_dashboard": "1"},
         },
         # Grafana's sidecar puts every ConfigMap's files in one folder, hence the prefix.
         "data": {
@@ -58,18 +32,13 @@ def dashboards() -> dict[str, Any]:
 
 
 def files() -> dict[Path, str]:
-    return {
-        ROOT / "deploy/kubernetes" / name: f"# Made from {source} by `python -m deploy.generate`.\n"
-        + yaml.dump(content, Dumper=_Dumper, sort_keys=False, width=1 << 20, allow_unicode=True)
-        for name, source, content in (
-            ("prometheusrule.yaml", "rules/", prometheus_rule()),
-            ("dashboards.yaml", "dashboards/", dashboards()),
+    boards = yaml.dump(dashboards(), sort_keys=False, width=1 << 20, allow_unicode=True)
+    texts = rules.files(Options()) | {
+        "deploy/kubernetes/dashboards.yaml": (
+            f"# Made from dashboards/ by `python -m deploy.generate`.\n{boards}"
         )
     }
-
-
-def _load(path: Path) -> Any:
-    return yaml.safe_load(path.read_bytes())
+    return {ROOT / name: text for name, text in texts.items()}
 
 
 if __name__ == "__main__":

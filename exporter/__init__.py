@@ -62,6 +62,7 @@ def install(
     prometheus_port: int | None = None,
     file_sd_dir: str | os.PathLike[str] | None = None,
     merge_above: int | None = None,
+    thin_above: int | None = None,
     log_level: str | None = None,
     meter_provider: Any = None,
     tracer_provider: Any = None,

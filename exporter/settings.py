@@ -119,6 +119,7 @@ class Settings(NamedTuple):
     prometheus_port: Annotated[int, _whole(65535)] = 9464
     file_sd_dir: Annotated[str | None, _folder] = None
     merge_above: Annotated[int, _whole(1 << 20)] = 256
+    thin_above: Annotated[int, _whole(1 << 20)] = 16384
     log_level: Annotated[str, _one_of("debug", "info", "warning", "error")] = "warning"
     remote_limit: Annotated[float, limit] = 300.0
 

@@ -1,423 +1,447 @@
-# From facts about each rank to one page. The rules are one group because each reads what those
-# above it wrote in the same evaluation. A rule that reads itself, or one below it, gets the
-# previous evaluation's result: that is how the group remembers.
-#
-# A job is (run, world). Pushed series outlive their sender, so a gauge counts only when it is
-# joined to a live rank. `attempt` and `instance` tell a rank's old series from its new ones;
-# they are never compared between nodes, and either may be absent.
-#
-# Each selector that matches every rank costs about 0.1 s at 16,384 ranks, so there are few.
+# Written by `hang-exporter pack`, whose options set the thresholds and labels below.
 groups:
+  # Which watchers report. A job is (run, world). Each watcher's interval and clock are
+  # measured, so no setting depends on them, and no node's clock is compared with another's.
+  # These results change slowly: the next group may read them an interval late.
+  - name: hang-exporter-watchers
+    rules:
+      # The time of this evaluation.
+      - record: hang:engine:clock
+        expr: |-
+          vector(time())
+
+      # How late a rule sees what another has written. Absent on Prometheus, where it is 0.
+      - record: hang:engine:lag_seconds
+        expr: |-
+          time() - hang:engine:clock > 0.5
+
+      # The time between a watcher's last two reports. The Collector repeats a report until the
+      # next, and then this is their mean distance.
+      - record: hang:watcher:gap_seconds
+        expr: |-
+          max by (run, world, attempt, instance, host) (idelta(pytorch_rank_heartbeat_seconds[6m]) > 0 < 360)
+          or max by (run, world, attempt, instance, host) (
+            (pytorch_rank_heartbeat_seconds - min_over_time(pytorch_rank_heartbeat_seconds[6m]))
+            / changes(pytorch_rank_heartbeat_seconds[6m]) > 0)
+
+      # It reports early when it has news, so its usual interval is the longest recent gap.
+      - record: hang:watcher:interval_seconds
+        expr: |-
+          clamp_max(max_over_time(hang:watcher:gap_seconds[3m]), 120)
+
+      # Our clock less the watcher's, plus the report's age. The least recent value has no age.
+      - record: hang:watcher:clock_offset_seconds
+        expr: |-
+          min by (run, world, attempt, instance, host) (timestamp(pytorch_rank_heartbeat_seconds) - pytorch_rank_heartbeat_seconds)
+
+      # The age of its last report.
+      - record: hang:watcher:unheard_seconds
+        expr: |-
+          time() - max by (run, world, attempt, instance, host) (last_over_time(pytorch_rank_heartbeat_seconds[6m]))
+          - min_over_time(hang:watcher:clock_offset_seconds[6m])
+
+      # It has missed two reports, or its heartbeat has never moved. Pushed series outlive their
+      # sender, so the rules leave out those of these watchers.
+      - record: hang:watcher:gone
+        expr: |-
+          time() - max by (run, world, attempt, instance, host) (last_over_time(pytorch_rank_heartbeat_seconds[6m]))
+          - min_over_time(hang:watcher:clock_offset_seconds[6m])
+          > 2 * hang:watcher:interval_seconds + 10
+          or max by (run, world, attempt, instance, host) (pytorch_rank_heartbeat_seconds)
+             == min by (run, world, attempt, instance, host) (min_over_time(pytorch_rank_heartbeat_seconds[6m]))
+
+      # The others, with the age of their last report.
+      - record: hang:watcher:live
+        expr: |-
+          hang:watcher:unheard_seconds <= 2 * hang:watcher:interval_seconds + 10
+
+      # A series that carries a heartbeat below this is a stale copy.
+      - record: hang:node:oldest_heartbeat
+        expr: |-
+          min by (run, world, attempt, instance) (
+            max by (run, world, attempt, instance, host) (pytorch_rank_heartbeat_seconds) - hang:watcher:interval_seconds)
+
+      # How far apart in time two nodes' reports may be: an interval, or more if one is late.
+      - record: hang:job:skew_seconds
+        expr: |-
+          max by (run, world) (
+            (hang:watcher:live > hang:watcher:interval_seconds) + hang:watcher:interval_seconds
+            or hang:watcher:interval_seconds and hang:watcher:live)
+          and count by (run, world) (hang:watcher:live) > 1
+
+      # Ranks that have each been quiet for this long were stuck at the same moment. Shorter waits
+      # may have been taken in turns. An engine that lags may also hide a series for its first 30 s,
+      # while it shows older ones.
+      - record: hang:job:overlap_seconds
+        expr: |-
+          clamp_min(
+            max by (run, world) (hang:job:skew_seconds or 0 * hang:watcher:clock_offset_seconds),
+            scalar(max(30 - hang:engine:lag_seconds) or vector(0)))
+
+      # Ranks that do not report, if any.
+      - record: hang:job:missing_ranks
+        expr: |-
+          max by (run, world) (last_over_time(pytorch_world_size[6m]) unless on (run, world, attempt, instance) hang:watcher:gone)
+          - sum by (run, world) (hang:state:ranks) > 0
+
+      # The time since the last of its watchers began. One unheard for longer has been replaced.
+      - record: hang:job:newest_watcher_seconds
+        expr: |-
+          min by (run, world) (
+            time() - min by (run, world, attempt, instance, host) (min_over_time(pytorch_rank_heartbeat_seconds[6m]))
+            - min_over_time(hang:watcher:clock_offset_seconds[6m]))
+
+      # Ranks whose watcher stopped while the job's others kept reporting, which rules out an outage
+      # of monitoring. The value is how long it will have been by its next report.
+      - record: hang:rank:silent
+        labels: {"state": "silent", "since": "lately"}
+        expr: |-
+          max by (run, world, attempt, instance, rank, host) (
+            (hang:watcher:unheard_seconds + hang:watcher:interval_seconds
+             and hang:watcher:unheard_seconds < on (run, world) group_left () hang:job:newest_watcher_seconds
+             and hang:watcher:unheard_seconds >= on (run, world) group_left ()
+               min by (run, world) (hang:watcher:unheard_seconds)
+               + 2 * max by (run, world) (max_over_time(hang:watcher:gap_seconds[6m])))
+            < on (run, world, attempt, instance, host) group_right () last_over_time(pytorch_rank_state[6m]))
+
+      # The rules look back 6 minutes. Beyond that, a rank stays silent until the job is whole.
+      - record: hang:rank:silent
+        labels: {"state": "silent", "since": "long ago"}
+        expr: |-
+          max by (run, world, attempt, instance, rank, host) (hang:rank:silent > 240) * Inf
+          and on (run, world) hang:watcher:live
+          unless on (run, world) (hang:state:ranks unless on (run, world) hang:job:missing_ranks)
+
+      # Ranks that are missing but were never heard. They may be at work, so no time counts.
+      - record: hang:rank:silent
+        labels: {"state": "silent", "since": "unknown"}
+        expr: |-
+          0 * hang:job:missing_ranks and hang:job:missing_ranks offset 1m
+          unless on (run, world) hang:rank:silent{rank!=""}
+
+      # The jobs that are paged for, with the time since their last progress.
+      - record: hang:job:hung
+        expr: |-
+          0 * group by (run, world, cause, slurm_job_id, k8s_namespace, k8s_job) (hang:job:named_rank)
+          + on (run, world) group_left () last_over_time(hang:job:stalled_seconds[6m])
+
+  # From facts about each rank to one page, in four steps. Prometheus takes them in one
+  # evaluation. An engine whose results lag takes one step a lag, and gives the same page later.
   - name: hang-exporter
     rules:
-      # ---- Which watchers are alive. Only changes of the heartbeat count, never its value
-      # against our clock, and each watcher's interval is measured, so no setting depends on it.
-      - record: hang:watcher:heartbeat
-        expr: >
-          max by (run, world, attempt, instance, host, slurm_job_id, k8s_namespace, k8s_job)
-            (pytorch_rank_heartbeat_seconds)
-      - record: hang:watcher:heard_at
-        expr: >
-          (hang:watcher:heartbeat != hang:watcher:last_heartbeat) * 0 + time()
-          or hang:watcher:heard_at > time() - 600
-      - record: hang:watcher:interval_seconds
-        expr: >
-          clamp_max(abs(hang:watcher:heartbeat - hang:watcher:last_heartbeat) > 0, 120)
-          or (hang:watcher:interval_seconds and hang:watcher:heard_at)
-      - record: hang:watcher:last_heartbeat
-        expr: last_over_time(hang:watcher:heartbeat[10m])
-      # Seconds since each live watcher was heard. It pushes early when it has news, so its
-      # usual interval is the longest recent one.
-      - record: hang:watcher:live
-        expr: >
-          time() - hang:watcher:heard_at
-          <= 2 * max_over_time(hang:watcher:interval_seconds[3m])
-             + scalar(hang:threshold:grace_seconds)
-      # A series that carries a heartbeat below this is a stale copy.
-      - record: hang:watcher:oldest_heartbeat
-        expr: >
-          max by (run, world, attempt, instance, host)
-            (hang:watcher:heartbeat - hang:watcher:interval_seconds and hang:watcher:live)
-      # Two nodes' reports may be this far apart in time. Ranks that have each been quiet for
-      # longer were stuck at the same moment; shorter waits may have been taken in turns.
-      - record: hang:job:skew_seconds
-        expr: >
-          max by (run, world) (hang:watcher:live + hang:watcher:interval_seconds)
-          * (count by (run, world) (hang:watcher:live) > bool 1)
-
-      # ---- The ranks.
-      # Ranks that were live, and whose watcher no longer reports while others of the job do.
-      - record: hang:rank:silent
-        expr: >
-          group by (run, world, attempt, instance, host, rank) (
-            (hang:rank:quiet_seconds
-             or on (run, world, rank) (hang:rank:silent unless on (run, world)
-               (hang:state:ranks unless on (run, world) hang:job:missing_ranks)))
-            unless on (run, world, attempt, instance, host) hang:watcher:oldest_heartbeat)
-          and on (run, world) hang:watcher:live
-      # One series a live rank, with its state and host. A duration is always below a heartbeat,
-      # so `<` only copies the labels, and is cheaper than arithmetic.
+      # Step 1, the facts. One series a live rank, with its state and host. A duration is always
+      # below a heartbeat, so `<` only copies the labels, and is cheaper than arithmetic.
       - record: hang:rank:quiet_seconds
-        expr: >
-          max by (run, world, attempt, instance, host, rank, state) (
-            pytorch_rank_quiet_seconds
-            < on (run, world, attempt, instance, rank) group_left (host, state)
+        expr: |-
+          max by (run, world, attempt, instance, rank, host, state) (
+            pytorch_rank_quiet_seconds < on (run, world, attempt, instance, rank) group_left (host, state)
             topk by (run, world, rank) (1,
-              pytorch_rank_state
-              >= on (run, world, attempt, instance, host) group_left () hang:watcher:oldest_heartbeat))
+              pytorch_rank_state unless on (run, world, attempt, instance, host) hang:watcher:gone))
+
+      # Live ranks in each state.
       - record: hang:state:ranks
-        expr: count by (run, world, state) (hang:rank:quiet_seconds)
-      - record: hang:job:ending
-        expr: >
-          max by (run, world)
-            (pytorch_rank_ending == 1 and on (run, world, attempt, instance) hang:watcher:live)
-      - record: hang:job:missing_ranks
-        expr: >
-          max by (run, world)
-            (pytorch_world_size and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat)
-          - sum by (run, world) (hang:state:ranks) > 0
-      - record: hang:job:missing_since
-        expr: >
-          (hang:job:missing_since and hang:job:missing_ranks) or hang:job:missing_ranks * 0 + time()
+        expr: |-
+          count by (run, world, state) (
+            topk by (run, world, rank) (1,
+              pytorch_rank_state unless on (run, world, attempt, instance, host) hang:watcher:gone))
 
-      # ---- Who waits in what. The value is the rank's quiet time.
+      # The quiet time of each rank that waits, with what it waits in.
       - record: hang:rank:waiting
-        expr: >
-          hang:rank:quiet_seconds{state="waiting"}
-          < on (run, world, attempt, instance, rank)
-            group_left (group, seq, op, signature, size, peer, pair, partial, device)
-          topk by (run, world, attempt, instance, rank) (1, pytorch_rank_pending)
-      - record: hang:wait:ranks
-        expr: count by (run, world, group, seq, op, signature, size) (hang:rank:waiting)
-      - record: hang:job:longest_wait_seconds
-        expr: max by (run, world) (hang:rank:waiting)
-      # The ranks in each group's oldest collective on a device, and how many have finished it.
-      - record: hang:rank:in_oldest
-        expr: >
-          (pytorch_rank_pending_position
-           and on (run, world, attempt, instance, rank, group) hang:rank:waiting{device="1", seq!="0"})
-          == on (run, world, group) group_left () min by (run, world, group) (pytorch_rank_pending_position
-           and on (run, world, attempt, instance, rank, group) hang:rank:waiting{device="1", seq!="0"})
-      - record: hang:group:finished_oldest
-        expr: >
-          count by (run, world, group) (
-            pytorch_group_position
-              >= on (run, world, group) group_left () min by (run, world, group) (hang:rank:in_oldest)
-            and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state!="running"})
-      # They lag if they are at most half of the group, and all the rest have finished.
-      - record: hang:rank:lagging
-        expr: >
-          hang:rank:waiting and on (run, world, rank) hang:rank:in_oldest
-          and on (run, world, group, size) count_values by (run, world, group) ("size",
-            (count by (run, world, group) (hang:rank:in_oldest) <= hang:group:finished_oldest)
-            + hang:group:finished_oldest)
-      # Ranks that wait for nobody while somebody waits for them: they are behind in a group or
-      # have left it, are the peer of a send or recv, or may be what ends a wait with no one peer.
-      - record: hang:rank:awaited
-        expr: >
-          hang:rank:quiet_seconds{state!~"running|waiting"} and on (run, world, rank) (
-            (pytorch_group_position and on (run, world, attempt, instance, rank)
-               hang:rank:quiet_seconds{state!~"running|waiting"})
-              < on (run, world, group) group_left ()
-              (max by (run, world, group) (pytorch_rank_pending_position
-                 and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat)
-               and on (run, world, group) hang:wait:ranks{seq!="-1"})
-            or (hang:rank:quiet_seconds{state!~"running|waiting"}
-                and on (run, world) hang:wait:ranks{group="default_pg", seq!="-1"}
-                unless on (run, world, attempt, instance, rank) pytorch_group_position{group="default_pg"})
-            or (label_replace(hang:rank:quiet_seconds{state!~"running|waiting"}, "peer", "$1", "rank", "(.*)")
-                and on (run, world, peer) hang:rank:waiting{peer!=""})
-            or (hang:rank:quiet_seconds{state=~"dead|stopped"}
-                and on (run, world) hang:job:longest_wait_seconds)
-            or (hang:rank:quiet_seconds{state!~"running|waiting"}
-                and on (run, world) hang:wait:ranks{seq="0"})
-            or (hang:rank:quiet_seconds{state=~"idle|busy|gil_held"}
-                and on (run, world) hang:rank:waiting{seq="-1", partial="1"}))
-          or (hang:rank:quiet_seconds and on (run, world, rank) hang:rank:lagging)
+        expr: |-
+          pytorch_rank_quiet_seconds
+          < on (run, world, attempt, instance, rank) group_left (host, state) (
+            topk by (run, world, rank) (1,
+              pytorch_rank_state unless on (run, world, attempt, instance, host) hang:watcher:gone)
+            and on (state) label_replace(vector(1), "state", "waiting", "", ""))
+          < on (run, world, attempt, instance, rank) group_left (group, seq, op, signature, size, peer, pair, partial, device, untimed)
+            topk by (run, world, attempt, instance, rank) (1, pytorch_rank_pending)
 
-      # ---- The clocks. A phase on any rank protects the whole job.
-      - record: hang:rank:in_phase
-        expr: >
-          max by (run, world, attempt, instance, rank) (pytorch_rank_phase
-            >= on (run, world, attempt, instance, host) group_left () hang:watcher:oldest_heartbeat)
-      # The culprits' limit or, with none, everyone's. In a large world one rank a node exports
-      # the world's size, and here it speaks for that node's waiters.
-      - record: hang:job:idle_limit_seconds
-        expr: >
-          max by (run, world) (pytorch_rank_idle_limit_seconds
-            and on (run, world, attempt, instance, rank) (
-              hang:rank:awaited{state!="waiting"}
-              or on (run, world) (hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
-                or (pytorch_world_size and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat
-                    unless on (run, world, rank) hang:rank:quiet_seconds{state=~"dead|finished"}))
-              or hang:rank:in_phase))
-      # The waiters' limit, which follows their group's timeout. A phase sets both limits.
-      - record: hang:job:busy_limit_seconds
-        expr: >
-          max by (run, world) (
-            label_replace(hang:job:idle_limit_seconds, "of", "phase", "", "")
-              and on (run, world) hang:rank:in_phase
-            or min by (run, world) (pytorch_rank_busy_limit_seconds
-              and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat
-              unless on (run, world, rank) (
-                (hang:rank:awaited or hang:rank:quiet_seconds{state=~"dead|finished"})
-                unless on (run, world, rank) hang:rank:in_phase)))
-      - record: hang:job:computing
-        expr: >
-          max by (run, world)
-            (pytorch_rank_computing == 1 and on (run, world, attempt, instance) hang:watcher:live)
-      - record: hang:rank:cannot_stall
-        expr: >
-          max by (run, world, attempt, instance, rank) (pytorch_rank_can_stall == 0
-            and on (run, world, attempt, instance, rank)
-            hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"})
-      # A scrape can land between two rules. So this is read after all that excuses a pause, and
-      # bounds the quiet time: else a pause that has just ended would meet the limits that follow it.
-      - record: hang:job:stalled_seconds
-        expr: >
-          min by (run, world) (pytorch_rank_stalled_seconds
-            and on (run, world, attempt, instance) hang:watcher:oldest_heartbeat
-            unless on (run, world, rank) hang:rank:quiet_seconds{state=~"dead|finished"})
-      - record: hang:job:quiet_seconds
-        expr: >
-          min by (run, world) (hang:rank:quiet_seconds{state!~"dead|finished"})
-            <= hang:job:stalled_seconds
-          or hang:job:stalled_seconds
-      # Jobs with missing ranks, whose other nodes have been heard again since. When a whole job
-      # vanishes, or monitoring comes back, the nodes also go and come one after another.
-      - record: hang:job:partly_silent
-        expr: >
-          max by (run, world) (hang:watcher:heard_at) - hang:job:missing_since
-          >= 2 * max by (run, world) (hang:watcher:interval_seconds and hang:watcher:live)
-      - record: hang:job:overdue
-        labels: {limit: busy}
-        expr: >
-          hang:job:stalled_seconds >= hang:job:busy_limit_seconds >= hang:job:skew_seconds
-          unless (hang:job:missing_ranks unless hang:job:partly_silent)
-      # A silent rank may have been at work until it was last heard. One never heard may still be.
-      - record: hang:job:overdue
-        labels: {limit: idle}
-        expr: >
-          hang:job:quiet_seconds >= hang:job:idle_limit_seconds >= hang:job:skew_seconds
-          unless (hang:job:missing_ranks unless (
-            hang:job:partly_silent
-            and count by (run, world) (hang:rank:silent) >= hang:job:missing_ranks
-            unless time() - max by (run, world)
-              (hang:watcher:heard_at and on (run, world, attempt, instance, host) hang:rank:silent)
-              < hang:job:idle_limit_seconds))
-      - record: hang:job:proof_seconds
-        expr: clamp_min(hang:job:skew_seconds, scalar(hang:threshold:proof_seconds))
-
-      # ---- What the waits show. Each cause keeps the waits that it would blame.
-      - record: hang:wait:mismatched
-        expr: >
-          hang:wait:ranks and on (run, world, group, seq)
-          count by (run, world, group, seq) (hang:wait:ranks{seq!~"0|-1"}) > 1
-      # Two ranks that wait for each other in send or recv. The value is how many of them send:
-      # each rank adds 10, and a sender 1 more.
-      - record: hang:pair:senders
-        expr: >
-          sum by (run, world, group, pair) (
-            (hang:rank:waiting{op="send", pair!="", partial=""}
-             unless on (run, world) hang:rank:awaited) * 0 + 11
-            or (hang:rank:waiting{op="recv", pair!="", partial=""}
-                unless on (run, world) hang:rank:awaited) * 0 + 10) - 20 >= 0
-      - record: hang:pair:head_on
-        expr: hang:pair:senders != 1
-      # Every member is in the group, or a send has met its recv, or may have.
-      - record: hang:group:all_inside
-        expr: >
-          group by (run, world, group) (
-            count_values by (run, world, group)
-              ("size", sum by (run, world, group) (hang:wait:ranks{seq!="-1"}))
-              and on (run, world, group, size) hang:wait:ranks
-            or hang:pair:senders == 1
-            or hang:rank:waiting{seq="-1", partial="1"})
-      - record: hang:job:all_waiting
-        expr: >
-          hang:job:quiet_seconds >= hang:job:proof_seconds
-          unless on (run, world) (hang:state:ranks{state=~"running|idle|busy|gil_held"} or hang:job:missing_ranks)
-
-      # ---- The suspects of each cause, once it is due.
-      # The smallest side, as soon as the ranks yet to arrive cannot change which one that is.
-      - record: hang:wait:suspect
-        labels: {cause: mismatch}
-        expr: >
-          hang:wait:mismatched == on (run, world, group, seq) group_left ()
-            min by (run, world, group, seq) (hang:wait:mismatched)
-          and on (run, world, group, seq) (
-            max by (run, world, group, seq) (hang:wait:mismatched)
-            - min by (run, world, group, seq) (hang:wait:mismatched)
-            + sum by (run, world, group, seq) (hang:wait:mismatched)
-            > on (run, world) group_left ()
-              sum by (run, world) (hang:state:ranks or hang:job:missing_ranks)
-            or (hang:wait:mismatched and on (run, world) (hang:job:all_waiting or hang:job:overdue)))
-      # The smallest sets of ranks that wait in the same thing. A send or recv is a set of one.
-      - record: hang:wait:suspect
-        labels: {cause: cycle}
-        expr: >
-          (
-            (hang:wait:ranks{seq="-1"} and on (run, world, group) hang:pair:head_on)
-            or on (run, world) (
-              (hang:wait:ranks{seq="-1"} or hang:wait:ranks == 1)
-              or on (run, world)
-                hang:wait:ranks == on (run, world) group_left () min by (run, world) (hang:wait:ranks)
-            ) unless on (run, world) (hang:group:all_inside or hang:state:ranks{state!="waiting"})
-          )
-          and on (run, world) (
-            hang:job:overdue{limit="busy"}
-            or ((hang:job:overdue
-                 or (hang:job:all_waiting
-                     unless on (run, world) (hang:rank:in_phase or hang:rank:waiting{partial="1"})))
-                unless on (run, world) hang:job:computing))
-          unless on (run, world) (hang:wait:mismatched or hang:rank:awaited or hang:job:missing_ranks)
-      - record: hang:wait:suspect
-        labels: {cause: transport}
-        expr: >
-          hang:wait:ranks and on (run, world, group) hang:group:all_inside
-          and on (run, world) hang:job:overdue
-          unless on (run, world)
-            (hang:wait:mismatched or hang:rank:awaited or hang:job:missing_ranks or hang:pair:head_on)
-      - record: hang:rank:in_suspect_wait
-        expr: >
-          hang:rank:waiting
-          + on (run, world, group, seq, signature, size) group_left (cause) 0 * hang:wait:suspect
-      # The first cause that has suspects wins: those of a wait, then `absent`, then `stalled`.
-      - record: hang:rank:suspect
-        expr: >
-          (hang:rank:in_suspect_wait{cause="cycle"} and on (run, world, group, pair) hang:pair:head_on)
-          or on (run, world) hang:rank:in_suspect_wait{cause!="transport"}
-          or on (run, world) topk by (run, world, host) (1, hang:rank:in_suspect_wait{cause="transport"})
-
-          or on (run, world) label_replace(
-            (hang:rank:awaited{state=~"dead|stopped|finished"}
-               >= on (run, world) group_left () hang:job:proof_seconds
-             and on (run, world) hang:job:longest_wait_seconds >= hang:job:proof_seconds)
-            or on (run, world) (
-              (hang:rank:awaited
-               or on (run, world) (
-                 label_replace(hang:rank:silent * 0 or on (run, world) hang:job:missing_ranks * 0,
-                   "state", "silent", "", "")
-                 and on (run, world) hang:job:missing_ranks)
-               or on (run, world) (hang:rank:quiet_seconds{state!~"running|waiting"}
-                 unless on (run, world) hang:pair:head_on))
-              and on (run, world) hang:job:overdue
-              and on (run, world) hang:job:longest_wait_seconds),
-            "cause", "absent", "", "")
-
-          or on (run, world) label_replace(
-            hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
-            and on (run, world) hang:job:overdue
-            unless on (run, world) (hang:state:ranks{state=~"running|waiting"} or hang:rank:cannot_stall),
-            "cause", "stalled", "", "")
+      # Where each rank that makes no progress is.
       - record: hang:rank:site
-        expr: >
-          topk by (run, world, rank) (1,
-            pytorch_rank_site >= on (run, world, attempt, instance, rank) group_left ()
-            max by (run, world, attempt, instance, rank) (
-              (hang:rank:suspect or hang:rank:awaited{state="busy"} or hang:job:named_rank) * 0
-              + on (run, world, attempt, instance, host) group_left () hang:watcher:oldest_heartbeat))
+        expr: |-
+          topk by (run, world, rank) (1, pytorch_rank_site unless on (run, world, attempt, instance) hang:watcher:gone
+            unless pytorch_rank_site < on (run, world, attempt, instance) group_left () hang:node:oldest_heartbeat)
 
-      # ---- The verdict. It stands until the job progresses, is torn down or is gone, so that a
-      # lost scrape or a hang that unwinds is not a second page.
-      - record: hang:job:still_hung
-        expr: >
-          hang:job:hung and on (run, world) hang:watcher:live
-          unless on (run, world) (hang:job:ending
-            or hang:job:stalled_seconds < on (run, world) group_left () max by (run, world) (hang:job:hung))
-      # The value is the seconds since the job's last progress.
-      - record: hang:job:hung
-        expr: >
-          hang:job:stalled_seconds + on (run, world) group_right () 0 * hang:job:still_hung
-          or on (run, world) hang:job:still_hung
+      # The time since any rank made progress.
+      - record: hang:job:stalled_seconds
+        expr: |-
+          min by (run, world) (pytorch_rank_stalled_seconds unless on (run, world, attempt, instance) hang:watcher:gone
+              unless on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"dead|finished"})
+
+      # Step 2, who waits for whom, and for how long. The ranks in each operation.
+      - record: hang:wait:ranks
+        expr: |-
+          count by (run, world, group, seq, op, signature, size) (hang:rank:waiting)
+
+      # Two ranks that have waited for each other in send or recv for long enough: 1 in each
+      # operation if they have met, 2 in the same one if they are deadlocked.
+      - record: hang:pair:ranks
+        expr: |-
+          count by (run, world, group, pair, op) (hang:rank:waiting{pair!="", partial=""})
+          and on (run, world, group, pair) count by (run, world, group, pair) (
+            hang:rank:waiting{pair!="", partial=""}
+            >= on (run, world) group_left () clamp_min(hang:job:overlap_seconds, 3.5)) == 2
+
+      # Ranks that wait for nobody while somebody waits for them.
+      - record: hang:rank:awaited
+        expr: |-
+          hang:rank:quiet_seconds{state!~"running|waiting"} and on (run, world, rank) (
+            # It is behind in a group,
+            (pytorch_group_position and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state!~"running|waiting"})
+              < on (run, world, group) group_left () max by (run, world, group) (
+                pytorch_rank_pending_position and on (run, world, attempt, instance, rank, group) hang:rank:waiting{seq!="-1"})
+            # or has left the world's group,
+            or (hang:rank:quiet_seconds{state!~"running|waiting"} and on (run, world) hang:rank:waiting{group="default_pg", seq!="-1"}
+              unless on (run, world, attempt, instance, rank) pytorch_group_position{group="default_pg"})
+            # or is the peer of a send or recv,
+            or (label_replace(hang:rank:quiet_seconds{state!~"running|waiting"}, "peer", "$1", "rank", "(.*)")
+              and on (run, world, peer) hang:rank:waiting{peer!=""})
+            # or may be what ends any wait, a group's set-up, or a transfer with no one peer.
+            or (hang:rank:quiet_seconds{state=~"dead|stopped"} and on (run, world) hang:state:ranks{state="waiting"})
+            or (hang:rank:quiet_seconds{state!~"running|waiting"} and on (run, world) hang:rank:waiting{seq="0"})
+            or (hang:rank:quiet_seconds{state=~"idle|busy|gil_held"}
+              and on (run, world) hang:rank:waiting{seq="-1", partial="1"}))
+
+      # Ranks whose device is still in a collective that half of their group has finished.
+      - record: hang:rank:awaited
+        labels: {"state": "waiting"}
+        expr: |-
+          max by (run, world, attempt, instance, rank, host) (
+            hang:rank:waiting{device="1", seq!~"0|-1"} and on (run, world, attempt, instance, rank, group)
+            pytorch_rank_pending_position <= on (run, world, group) group_left ()
+            ceil(quantile by (run, world, group) (0.5, pytorch_group_position unless on (run, world, attempt, instance) hang:watcher:gone)))
+
+      # Every rank has been quiet for the idle limit, which is the value.
+      - record: hang:job:past_limit
+        labels: {"limit": "idle"}
+        expr: |-
+          max by (run, world) (
+            # The limit of the ranks waited for or, with none, everyone's.
+            pytorch_rank_idle_limit_seconds and on (run, world, attempt, instance, rank) hang:rank:awaited
+            or on (run, world) (pytorch_rank_idle_limit_seconds
+              and on (run, world, attempt, instance, rank) (pytorch_world_size or hang:rank:quiet_seconds{state!~"running|waiting"})
+              unless on (run, world, attempt, instance) hang:watcher:gone unless on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"dead|finished"})
+            # A phase on any rank protects the whole job.
+            or pytorch_rank_idle_limit_seconds and on (run, world, attempt, instance, rank) (pytorch_rank_phase unless
+              pytorch_rank_phase < on (run, world, attempt, instance) group_left () hang:node:oldest_heartbeat)
+            or hang:job:overlap_seconds)
+          <= min by (run, world) (pytorch_rank_quiet_seconds unless on (run, world, attempt, instance) hang:watcher:gone
+            unless on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"dead|finished"})
+
+      # There has been no progress for the busy limit, which is the value.
+      - record: hang:job:past_limit
+        labels: {"limit": "busy"}
+        expr: |-
+          # A phase's limit, or else the waiters', which follows their timeout.
+          (max by (run, world) (pytorch_rank_busy_limit_seconds and on (run, world, attempt, instance, rank) (pytorch_rank_phase unless
+              pytorch_rank_phase < on (run, world, attempt, instance) group_left () hang:node:oldest_heartbeat))
+           or min by (run, world) (pytorch_rank_busy_limit_seconds unless on (run, world, attempt, instance) hang:watcher:gone
+             unless on (run, world, attempt, instance, rank) (hang:rank:awaited{state!="waiting"} or hang:rank:quiet_seconds{state=~"dead|finished"})))
+          # The stall of the ranks waited for and of one that waits, or else the job's.
+          <= (
+            min by (run, world) (pytorch_rank_stalled_seconds and on (run, world, attempt, instance, rank) hang:rank:awaited
+              or max by (run, world) (pytorch_rank_stalled_seconds unless on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state!~"running|waiting"}
+                unless on (run, world, attempt, instance) hang:watcher:gone)) and on (run, world) hang:rank:awaited
+            or min by (run, world) (pytorch_rank_stalled_seconds unless on (run, world, attempt, instance) hang:watcher:gone
+              unless on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"dead|finished"}))
+
+      # A job is past a limit, and all its ranks report.
+      - record: hang:job:overdue
+        expr: |-
+          hang:job:past_limit and on (run, world)
+            sum by (run, world) (hang:state:ranks)
+            >= max by (run, world) (pytorch_world_size unless on (run, world, attempt, instance) hang:watcher:gone)
+
+      # All its ranks report, and each that can act has waited for long enough to be proof.
+      - record: hang:job:all_waiting
+        expr: |-
+          min by (run, world) (hang:rank:waiting) >= clamp_min(hang:job:overlap_seconds, 3.5)
+          and sum by (run, world) (hang:state:ranks)
+            >= max by (run, world) (pytorch_world_size unless on (run, world, attempt, instance) hang:watcher:gone)
+          unless on (run, world) hang:state:ranks{state=~"running|idle|busy|gil_held"}
+
+      # Step 3, the suspects of each cause that is due. Different calls at one position.
+      - record: hang:rank:suspect
+        labels: {"cause": "mismatch"}
+        expr: |-
+          hang:rank:waiting{seq!~"0|-1"} and on (run, world, group, seq, signature) (
+            # The smallest of several sides that have all lasted,
+            hang:wait:ranks{seq!~"0|-1"} == on (run, world, group, seq) group_left () min by (run, world, group, seq) (hang:wait:ranks{seq!~"0|-1"})
+            and on (run, world, group, seq) count by (run, world, group, seq) (hang:wait:ranks{seq!~"0|-1"}) > 1
+            and on (run, world, group, seq) min by (run, world, group, seq) (hang:rank:waiting{seq!~"0|-1"}) >= 3.5
+            # once the group's other members cannot change which side that is.
+            and on (run, world, group, seq) (
+              sum by (run, world, group, seq) (hang:wait:ranks{seq!~"0|-1"})
+                + clamp_min(max by (run, world, group, seq) (hang:wait:ranks{seq!~"0|-1"}) - min by (run, world, group, seq) (hang:wait:ranks{seq!~"0|-1"}) - 1, 0)
+                >= on (run, world, group) group_left () max by (run, world, group) (pytorch_group_size)
+              or hang:wait:ranks{seq!~"0|-1"} and on (run, world) (hang:job:all_waiting or hang:job:overdue)))
+
+      # Ranks wait for each other.
+      - record: hang:rank:suspect
+        labels: {"cause": "cycle"}
+        expr: |-
+          # A deadlocked pair,
+          (hang:rank:waiting{pair!=""} and on (run, world, group, pair) hang:pair:ranks == 2
+           # or the smallest sets that wait in the same thing, where a send or recv is a set of one,
+           or on (run, world) (hang:rank:waiting and on (run, world, group, seq, signature) (
+            (hang:wait:ranks{seq="-1"} or hang:wait:ranks == on (run, world) group_left ()
+              min by (run, world) (clamp_max(hang:wait:ranks{seq="-1"}, 1) or hang:wait:ranks))
+            # if all ranks wait and no group has all its members.
+            and on (run, world) (hang:job:all_waiting or hang:job:overdue)
+            unless on (run, world) (hang:state:ranks{state!="waiting"} or hang:rank:awaited)
+            unless on (run, world) (
+              count_values by (run, world, group) ("size", sum by (run, world, group) (hang:wait:ranks{seq!="-1"}))
+                and on (run, world, group, size) hang:wait:ranks
+              or hang:pair:ranks == 1 or hang:rank:waiting{seq="-1", partial="1"}))))
+          # Work puts it off until the busy limit, a phase or a second operation until the idle limit.
+          and on (run, world) (hang:job:overdue{limit="busy"} or (
+            hang:job:stalled_seconds <= min by (run, world) (pytorch_rank_stalled_seconds unless on (run, world, attempt, instance) hang:watcher:gone
+              unless on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"dead|finished"})
+            unless on (run, world) (pytorch_rank_computing == 1 unless on (run, world, attempt, instance) hang:watcher:gone)
+            unless on (run, world) ((hang:rank:waiting{partial="1"} or (pytorch_rank_phase unless
+              pytorch_rank_phase < on (run, world, attempt, instance) group_left () hang:node:oldest_heartbeat))
+              unless on (run, world) hang:job:overdue)))
+
+      # Nobody is waited for: every member is in the group, or a send has met its recv, or may have.
+      # One waiting rank stands for each host.
+      - record: hang:rank:suspect
+        labels: {"cause": "transport"}
+        expr: |-
+          topk by (run, world, host) (1, hang:rank:waiting and on (run, world, group) (
+            (
+              count_values by (run, world, group) ("size", sum by (run, world, group) (hang:wait:ranks{seq!="-1"}))
+                and on (run, world, group, size) hang:wait:ranks
+              or hang:pair:ranks == 1 or hang:rank:waiting{seq="-1", partial="1"})
+            and on (run, world) hang:job:overdue
+            unless on (run, world) (hang:rank:awaited or hang:pair:ranks == 2)))
+
+      # Ranks wait for one that has not arrived.
+      - record: hang:rank:suspect
+        labels: {"cause": "absent"}
+        expr: |-
+          # At once if it cannot act.
+          hang:rank:awaited{state=~"dead|stopped|finished"}
+            >= on (run, world) group_left () clamp_min(hang:job:overlap_seconds, 3.5)
+          and on (run, world) max by (run, world) (hang:rank:waiting) >= clamp_min(hang:job:overlap_seconds, 3.5)
+          # At a limit, the first of these that there are: ranks waited for, GPUs that are behind,
+          # silent ranks, and any that wait for nobody.
           or on (run, world) (
-            hang:job:stalled_seconds
-            + on (run, world) group_left (cause) 0 * max by (run, world, cause) (hang:rank:suspect)
-            + on (run, world) group_left (slurm_job_id, k8s_namespace, k8s_job)
-              0 * topk by (run, world) (1, hang:watcher:live == 0)
-            and on (run, world) hang:state:ranks{state!~"stopped|dead|finished"}
-            unless on (run, world) (hang:job:ending
-              or hang:rank:suspect{cause="mismatch"} < scalar(hang:threshold:proof_seconds)
-              or (hang:job:stalled_seconds < scalar(hang:threshold:site_seconds)
-                  and on (run, world) hang:rank:suspect{state!~"dead|finished|silent"}
-                  unless on (run, world) hang:rank:site{site!=""})))
-      # The ranks that the page names: the culprits or, for `transport`, one waiting rank a host.
-      # The value is how many there are in all. `order` sorts as the rank's number does.
+            (hang:rank:awaited{state!="waiting"}
+             or hang:rank:awaited unless on (run, world) hang:rank:awaited{state!="waiting"}
+             or max without (since) (hang:rank:silent) unless on (run, world) hang:rank:awaited
+             or hang:rank:quiet_seconds{state!~"running|waiting"} unless on (run, world) (hang:rank:awaited or hang:rank:silent or hang:pair:ranks == 2))
+            and on (run, world) hang:wait:ranks
+            and on (run, world) (hang:job:overdue
+            or min by (run, world) (hang:rank:silent) >= on (run, world) hang:job:past_limit{limit="idle"}
+            or hang:rank:silent and on (run, world) hang:job:past_limit{limit="busy"}))
+
+      # Nobody waits, nobody progresses, and nobody is idle by design.
+      - record: hang:rank:suspect
+        labels: {"cause": "stalled"}
+        expr: |-
+          hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
+          and on (run, world) (hang:job:overdue
+            or min by (run, world) (hang:rank:silent) >= on (run, world) hang:job:past_limit{limit="idle"}
+            or hang:rank:silent and on (run, world) hang:job:past_limit{limit="busy"})
+          unless on (run, world) (hang:state:ranks{state=~"running|waiting"} or pytorch_rank_can_stall == 0
+            and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"})
+
+      # Step 4, the verdict: the ranks that the page names. The value is their number in all.
       - record: hang:job:named_rank
-        expr: >
-          0 * hang:rank:site + on (run, world, rank) group_right (site, function, trace_id)
-            (hang:job:named_rank and on (run, world) hang:job:still_hung)
-          or on (run, world, rank) (hang:job:named_rank and on (run, world) hang:job:still_hung)
-          or on (run, world) (
-            label_replace(label_replace(
-              0 * topk by (run, world) (16, hang:rank:suspect)
-              + on (run, world, rank) group_left (site, function, trace_id)
-                0 * (hang:rank:site or on (run, world, rank) count by (run, world, rank) (hang:rank:suspect)),
-              "order", "0000000$1", "rank", "(.*)"), "order", "$1", "order", ".*(.{7})")
-            + on (run, world) group_left () count by (run, world) (hang:rank:suspect)
-            and on (run, world) hang:job:hung)
+        expr: |-
+          # It stands until the job progresses, so that a lost scrape is not a second page.
+          (1 * (hang:job:named_rank unless on (run, world) (
+             hang:job:stalled_seconds < clamp_min(max by (run, world) (hang:job:hung), 3.5)))
+           # A new one has up to 16 suspects of the first cause that has any,
+           or on (run, world) (
+             0 * topk by (run, world) (16, hang:rank:suspect{cause="mismatch"}
+               or hang:rank:suspect{cause=~"cycle|transport"} unless on (run, world) hang:rank:suspect{cause="mismatch"}
+               or hang:rank:suspect unless on (run, world) hang:rank:suspect{cause=~"mismatch|cycle|transport"})
+             # their number, and the scheduler's labels.
+             + on (run, world, cause) group_left () count by (run, world, cause) (hang:rank:suspect)
+             + on (run, world) group_left (slurm_job_id, k8s_namespace, k8s_job)
+               0 * topk by (run, world) (1, pytorch_rank_heartbeat_seconds unless on (run, world, attempt, instance, host) hang:watcher:gone)
+             # A suspended job gets none, and others wait a little for a suspect's line.
+             and on (run, world) hang:state:ranks{state!~"stopped|dead|finished"}
+             and on (run, world) (hang:job:stalled_seconds >= 8
+               or hang:rank:suspect{state=~"dead|finished|silent"}
+               or hang:rank:suspect and on (run, world, rank) hang:rank:site{site!=""})))
+          # Each rank gets its newest line.
+          + on (run, world, rank) group_left (site, function, trace_id) 0 * topk by (run, world, rank) (1,
+            hang:rank:site or hang:job:named_rank or 0 * hang:rank:suspect)
+          # It ends when the job is gone or is torn down.
+          and on (run, world) hang:watcher:live
+          unless on (run, world) (pytorch_rank_ending == 1 unless on (run, world, attempt, instance) hang:watcher:gone)
 
+      # The one alert that pages. Where results lag, the verdict cannot hold itself over a lost
+      # scrape until it sees itself, so there the alert holds it for a minute.
       - alert: TrainingHung
-        expr: >
-          max by (run, world, slurm_job_id, k8s_namespace, k8s_job)
-            (hang:job:hung and on (run, world) hang:job:named_rank)
-        labels:
-          severity: critical
+        labels: {"severity": "critical"}
+        expr: |-
+          group by (run, world, slurm_job_id, k8s_namespace, k8s_job) (hang:job:named_rank
+            or last_over_time(hang:job:named_rank[1m]) and on () hang:engine:lag_seconds)
         annotations:
           summary: >-
+            {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
             {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
-            {{- $named := printf "hang:job:named_rank{%s}" $job | query | sortByLabel "order" -}}
+            {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[1m])" $job -}}
+            {{- $all = printf `label_replace(%s, "order", "0000000$1", "rank", "(.*)")` $all -}}
+            {{- $named := printf `label_replace(%s, "order", "$1", "order", ".*(.{7})")` $all | query | sortByLabel "order" -}}
             {{- $first := first $named -}}
             {{- range $named }}{{ if and .Labels.site (not $first.Labels.site) }}{{ $first = . }}{{ end }}{{ end -}}
-            {{- with $first.Labels -}}
-              {{- if eq .cause "transport" -}}
-                No culprit: every member of {{ .group }} is stuck inside {{ .op }}
-              {{- else if not .rank -}}
-                Ranks that have never reported are holding up the others
-              {{- else -}}
-                Rank {{ .rank }} on {{ .host }}
-                {{- if eq .cause "mismatch" }} issued {{ .signature }} as #{{ .seq }} of {{ .group }}
-                {{- else if eq .cause "cycle" }} is deadlocked in {{ .op }} of {{ .group }}
-                {{- else if eq .state "gil_held" }} is blocked with the GIL held
-                {{- else if eq .state "waiting" }} has not finished a collective that its peers have
-                {{- else }} is {{ .state }}{{ end -}}
-              {{- end -}}
-              {{- with .site }} at {{ reReplaceAll ".*/" "" . }}{{ end -}}
-              {{- with .function }} in {{ . }}(){{ end -}}
-              {{- if and (gt $first.Value 1.0) (ne .cause "transport") }} (one of {{ printf "%.0f" $first.Value }} culprits){{ end -}}
-              {{- $where := "" -}}
-              {{- if eq .cause "mismatch" }}{{ $where = printf ", group=%q, seq=%q, signature!=%q" .group .seq .signature }}{{ end -}}
-              {{- range printf "topk(1, hang:wait:ranks{%s%s})" $job $where | query -}}
-                ; {{ printf "%.0f" .Value }} {{ if eq .Value 1.0 }}rank waits{{ else }}ranks wait{{ end }} in
-                {{- if $where }} {{ .Labels.signature }}{{ else }} {{ .Labels.op }}{{ end -}}
-                {{- if match "^[1-9]" .Labels.seq }} #{{ .Labels.seq }}{{ end }} of {{ .Labels.group }}
-              {{- end -}}
+            {{- $it := $first.Labels }}{{ $who := printf "Rank %s on %s" $it.rank $it.host | reReplaceAll $unsafe "?$1" -}}
+            {{- if eq $it.cause "transport" }}No culprit: every member of {{ $it.group | reReplaceAll $unsafe "?$1" }} is stuck inside {{ $it.op }}
+            {{- else if not $it.rank }}Ranks that have never reported are holding up the others
+            {{- else if eq $it.cause "mismatch" }}{{ $who }} issued {{ printf "%s as #%s of %s" $it.signature $it.seq $it.group | reReplaceAll $unsafe "?$1" }}
+            {{- else if eq $it.cause "cycle" }}{{ $who }} is deadlocked in {{ $it.op }} of {{ $it.group | reReplaceAll $unsafe "?$1" }}
+            {{- else if eq $it.state "gil_held" }}{{ $who }} is blocked with the GIL held
+            {{- else if eq $it.state "waiting" }}{{ $who }} has not finished a collective that its peers have
+            {{- else }}{{ $who }} is {{ $it.state }}{{ end -}}
+            {{- with $it.site }} at {{ reReplaceAll "(?s).*/" "" . | reReplaceAll $unsafe "?$1" }}{{ end }}{{ with $it.function }} in {{ . | reReplaceAll $unsafe "?$1" }}(){{ end -}}
+            {{- if and (gt $first.Value 1.0) (ne $it.cause "transport") }} (one of {{ printf "%.0f" $first.Value }} culprits){{ end -}}
+            {{- $others := $job }}{{ $call := "op" -}}
+            {{- if eq $it.cause "mismatch" }}{{ $others = printf "%s, group=%q, seq=%q, signature!=%q" $job $it.group $it.seq $it.signature }}{{ $call = "signature" }}{{ end -}}
+            {{- range printf "topk(1, hang:wait:ranks{%s})" $others | query -}}
+              ; {{ printf "%.0f" .Value }} {{ if eq .Value 1.0 }}rank waits{{ else }}ranks wait{{ end }} in {{ label $call . | reReplaceAll $unsafe "?$1" }}
+              {{- if match "^[1-9]" .Labels.seq }} #{{ .Labels.seq }}{{ end }} of {{ .Labels.group | reReplaceAll $unsafe "?$1" }}
             {{- end -}}
-            . No progress for {{ printf "%.0f" $value | humanizeDuration }}.
+            {{- range printf "last_over_time(hang:job:stalled_seconds{%s}[6m])" $job | query }}. No progress for {{ printf "%.0f" .Value | humanizeDuration }}{{ end }}.
+            {{- if and (eq $it.cause "transport") $it.untimed }} On classic NCCL, TORCH_NCCL_ENABLE_TIMING=1 would name a stuck GPU.{{ end -}}
           cause: >-
-            {{ range printf "hang:job:hung{run=%q, world=%q}" $labels.run $labels.world | query }}{{ .Labels.cause }}{{ end }}
+            {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
+            {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[1m])" $job -}}
+            {{- query $all | first | label "cause" -}}
           culprits: >-
-            {{- with printf "hang:job:named_rank{run=%q, world=%q, cause!='transport'}" $labels.run $labels.world | query | sortByLabel "order" -}}
-              {{- range $i, $each := . }}{{ if $i }}, {{ end }}{{ or .Labels.rank "unknown" }}{{ end -}}
-              {{- $all := first . | value | printf "%.0f" -}}
-              {{- if ne $all (len . | print) }}, ... ({{ $all }} in all){{ end -}}
-            {{- else -}}
-              none
+            {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
+            {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[1m])" $job -}}
+            {{- $all = printf `label_replace(%s, "order", "0000000$1", "rank", "(.*)")` $all -}}
+            {{- $named := printf `label_replace(%s, "order", "$1", "order", ".*(.{7})")` $all | query | sortByLabel "order" -}}
+            {{- if eq (first $named | label "cause") "transport" }}none{{ else -}}
+              {{- range $i, $each := $named }}{{ if $i }}, {{ end }}{{ or .Labels.rank "unknown" }}{{ end -}}
+              {{- $count := first $named | value | printf "%.0f" -}}
+              {{- if ne $count (len $named | print) }}, ... ({{ $count }} in all){{ end -}}
             {{- end -}}
           hosts: >-
-            {{- range $i, $each := printf "count by (host) (hang:job:named_rank{run=%q, world=%q})" $labels.run $labels.world | query | sortByLabel "host" -}}
-              {{- if $i }}, {{ end }}{{ or .Labels.host "unknown" }}
+            {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
+            {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
+            {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[1m])" $job -}}
+            {{- range $i, $each := printf "count by (host) (%s)" $all | query | sortByLabel "host" -}}
+              {{- if $i }}, {{ end }}{{ or .Labels.host "unknown" | reReplaceAll $unsafe "?$1" }}
             {{- end -}}
           site: >-
-            {{- with printf "hang:job:named_rank{run=%q, world=%q, site!=''}" $labels.run $labels.world | query -}}
-              {{- sortByLabel "order" . | first | label "site" -}}
-            {{- else -}}
-              unknown
-            {{- end -}}
+            {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
+            {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
+            {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[1m])" $job -}}
+            {{- $all = printf `label_replace(%s, "order", "0000000$1", "rank", "(.*)")` $all -}}
+            {{- $named := printf `label_replace(%s, "order", "$1", "order", ".*(.{7})")` $all | query | sortByLabel "order" -}}
+            {{- $found := "" }}{{ range $named }}{{ $found = or $found .Labels.site }}{{ end -}}
+            {{- or $found "unknown" | reReplaceAll $unsafe "?$1" -}}
           trace_id: >-
-            {{- with printf "hang:job:named_rank{run=%q, world=%q, trace_id!=''}" $labels.run $labels.world | query -}}
-              {{- sortByLabel "order" . | first | label "trace_id" -}}
-            {{- else -}}
-              none
-            {{- end -}}
-          runbook_url: '{{ range query "hang:runbooks" }}{{ .Labels.base }}{{ end }}TrainingHung.md'
+            {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
+            {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
+            {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[1m])" $job -}}
+            {{- $all = printf `label_replace(%s, "order", "0000000$1", "rank", "(.*)")` $all -}}
+            {{- $named := printf `label_replace(%s, "order", "$1", "order", ".*(.{7})")` $all | query | sortByLabel "order" -}}
+            {{- $found := "" }}{{ range $named }}{{ $found = or $found .Labels.trace_id }}{{ end -}}
+            {{- or $found "none" | reReplaceAll $unsafe "?$1" -}}
+          runbook_url: "rules/runbooks/TrainingHung.md"

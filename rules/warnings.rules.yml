@@ -1,104 +1,111 @@
-# Alerts that warn and never page. They build on the live ranks of hang.rules.yml.
+# Written by `hang-exporter pack`, whose options set the thresholds and labels below.
 groups:
+  # Alerts that warn and never page. They build on the live ranks of hang.rules.yml.
   - name: hang-exporter-warnings
     rules:
       # The job has been held up for longer than the idle limit, but by real work.
       - alert: TrainingWaitingOnBusyRank
-        expr: >
-          hang:job:stalled_seconds >= hang:job:idle_limit_seconds
+        labels: {"severity": "warning"}
+        expr: |-
+          hang:job:stalled_seconds >= max by (run, world) (pytorch_rank_idle_limit_seconds and on (run, world, attempt, instance, rank) (
+            hang:rank:awaited or pytorch_rank_phase
+            unless pytorch_rank_phase < on (run, world, attempt, instance) group_left () hang:node:oldest_heartbeat))
+          <= max by (run, world) (pytorch_rank_stalled_seconds unless on (run, world, attempt, instance) hang:watcher:gone)
           and on (run, world) hang:rank:awaited{state="busy"}
-          unless on (run, world) (hang:job:hung or hang:job:ending)
-        labels:
-          severity: warning
+          unless on (run, world) (hang:job:named_rank or pytorch_rank_ending == 1 unless on (run, world, attempt, instance) hang:watcher:gone)
         annotations:
           summary: >-
+            {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
             {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
             {{- range printf "topk(1, hang:rank:awaited{%s, state='busy'})" $job | query -}}
-              Rank {{ .Labels.rank }} on {{ .Labels.host }} is busy
-              {{- range printf "hang:rank:site{%s, rank=%q, site!=''}" $job .Labels.rank | query }} at {{ reReplaceAll ".*/" "" .Labels.site }}{{ end -}}
+              Rank {{ .Labels.rank }} on {{ .Labels.host | reReplaceAll $unsafe "?$1" }} is busy
+              {{- range printf "hang:rank:site{%s, rank=%q, site!=''}" $job .Labels.rank | query }} at {{ reReplaceAll "(?s).*/" "" .Labels.site | reReplaceAll $unsafe "?$1" }}{{ end -}}
             {{- end }} and has kept the others waiting for {{ printf "%.0f" $value | humanizeDuration }}.
             {{- range printf "min(pytorch_rank_timeout_left_seconds{%s} and on (attempt, instance, rank) hang:rank:waiting{%s})" $job $job | query }}
             Their collective times out in {{ printf "%.0f" .Value | humanizeDuration }}.
             {{- end -}}
-          runbook_url: '{{ range query "hang:runbooks" }}{{ .Labels.base }}{{ end }}TrainingWaitingOnBusyRank.md'
+          runbook_url: "rules/runbooks/TrainingWaitingOnBusyRank.md"
 
       # Rank 0 stands for its world in the rules about steps.
       - record: hang:job:step
-        expr: >
-          max by (run, world) (pytorch_step{rank="0"}
-            and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{rank="0"}
-            and pytorch_steps_total{rank="0"} > 0)
+        expr: |-
+          max by (run, world) (pytorch_step{rank="0"} and pytorch_steps_total{rank="0"} > 0
+            and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{rank="0"})
+
+      # Its speed, while it steps.
       - record: hang:job:steps_per_second
-        expr: >
+        expr: |-
           max by (run, world) (rate(pytorch_steps_total{rank="0"}[5m])
             and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{rank="0", state!~"dead|finished"}) > 0
+
       # The median of the last three hours, less the slowdown itself, once there is half an hour.
       - record: hang:job:usual_steps_per_second
-        expr: >
+        expr: |-
           quantile_over_time(0.5, hang:job:steps_per_second[3h] offset 15m)
           and last_over_time(hang:job:steps_per_second[3h] offset 45m)
           and hang:job:steps_per_second
+
+      # It must last longer than any single pause can depress a five-minute rate.
       - alert: TrainingSlowedDown
-        expr: >
-          hang:job:steps_per_second / hang:job:usual_steps_per_second
-          < scalar(hang:threshold:slowdown_ratio)
-        for: 15m # longer than any single pause can depress a five-minute rate
-        labels:
-          severity: warning
+        labels: {"severity": "warning"}
+        expr: |-
+          hang:job:steps_per_second / hang:job:usual_steps_per_second < 0.7
+        for: 15m
         annotations:
-          summary: The job makes {{ $value | humanizePercentage }} of its usual steps a second.
-          runbook_url: '{{ range query "hang:runbooks" }}{{ .Labels.base }}{{ end }}TrainingSlowedDown.md'
+          summary: >-
+            The job makes {{ $value | humanizePercentage }} of its usual steps a second.
+          runbook_url: "rules/runbooks/TrainingSlowedDown.md"
 
       # The watcher counts step backs across torchrun's restarts, which may change `world`.
-      # After a requeue there is a new watcher, and only the step number tells. In a log the
-      # number can also fall at a new progress bar, so there only the count is trusted.
       - record: hang:run:step_backs
-        expr: >
+        expr: |-
           max by (run) (pytorch_step_backs_total{rank="0"}
             and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{rank="0"})
+
+      # After a requeue there is a new watcher, and only the step number tells. In a log the number
+      # can also fall at a new progress bar, so there only the count is trusted.
       - alert: TrainingStepWentBack
-        expr: >
+        labels: {"severity": "warning"}
+        expr: |-
           max by (run) (hang:job:step) and on (run) (
             hang:run:step_backs > min_over_time(hang:run:step_backs[10m])
-            or (hang:job:step{world!="log"} < max_over_time(hang:job:step[10m])))
-        labels:
-          severity: warning
+            or hang:job:step{world!="log"} < max_over_time(hang:job:step[10m]))
         annotations:
-          summary: The step number went back in the last 10 minutes. It is now {{ printf "%.0f" $value }}.
-          runbook_url: '{{ range query "hang:runbooks" }}{{ .Labels.base }}{{ end }}TrainingStepWentBack.md'
+          summary: >-
+            The step number went back in the last 10 minutes. It is now {{ printf "%.0f" $value }}.
+          runbook_url: "rules/runbooks/TrainingStepWentBack.md"
+
+      # The steps that rank 0's process has made.
+      - record: hang:job:steps
+        expr: |-
+          max by (run, world) (pytorch_steps_total{rank="0"}
+            and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{rank="0"})
 
       # A restart shows as a new attempt or, if the launcher itself was replaced, as a count of
       # steps that starts again.
-      - record: hang:job:steps
-        expr: >
-          max by (run, world) (pytorch_steps_total{rank="0"}
-            and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{rank="0"})
       - alert: TrainingRestartLoop
-        expr: >
-          (
-            count by (run) (count by (run, attempt) (last_over_time(pytorch_steps_total{rank="0"}[30m]))) - 1
-              >= scalar(hang:threshold:restarts)
-            or max by (run) (resets(hang:job:steps[30m])) >= scalar(hang:threshold:restarts)
-          )
+        labels: {"severity": "warning"}
+        expr: |-
+          (count by (run) (count by (run, attempt) (last_over_time(pytorch_steps_total{rank="0"}[30m]))) - 1
+             >= 3
+           or max by (run) (resets(hang:job:steps[30m])) >= 3)
           and on (run) last_over_time(hang:job:steps[5m])
-        labels:
-          severity: warning
         annotations:
-          summary: The job restarted {{ $value }} times in 30 minutes.
-          runbook_url: '{{ range query "hang:runbooks" }}{{ .Labels.base }}{{ end }}TrainingRestartLoop.md'
+          summary: >-
+            The job restarted {{ $value }} times in 30 minutes.
+          runbook_url: "rules/runbooks/TrainingRestartLoop.md"
 
+      # It must last longer than a watcher that has gone still counts as live.
       - alert: HangExporterDegraded
-        expr: >
-          count by (run, component)
-            (hang_exporter_failing == 1 and on (run, world, attempt, instance) hang:watcher:live)
-        for: 5m # longer than a watcher that has gone still counts as live
-        labels:
-          severity: warning
+        labels: {"severity": "warning"}
+        expr: |-
+          count by (run, component) (hang_exporter_failing == 1 and on (run, world, attempt, instance) hang:watcher:live)
+        for: 5m
         annotations:
           summary: >-
             The exporter's {{ $labels.component }} component is failing, so a hang may be reported
             late or with less detail.
-          runbook_url: '{{ range query "hang:runbooks" }}{{ .Labels.base }}{{ end }}HangExporterDegraded.md'
+          runbook_url: "rules/runbooks/HangExporterDegraded.md"
 
   # These read minutes of samples from every rank, so they run less often.
   - name: hang-exporter-slow-warnings
@@ -107,47 +114,56 @@ groups:
       # Seconds in collectives a second, over all of a rank's groups: within one group, a
       # straggler's partners in another group would look late too.
       - record: hang:rank:collective_share
-        expr: >
-          sum by (run, world, rank) (rate(pytorch_collectives_seconds_total[5m])
-            and on (run, world, attempt, instance) hang:watcher:live)
+        expr: |-
+          sum by (run, world, rank) (
+            rate(pytorch_collectives_seconds_total[5m]) and on (run, world, attempt, instance) hang:watcher:live)
+
+      # That of the median rank, while the job steps.
       - record: hang:job:collective_share
-        expr: quantile by (run, world) (0.5, hang:rank:collective_share) and hang:job:steps_per_second
-      # The value is the share of time that the median rank loses to it.
+        expr: |-
+          quantile by (run, world) (0.5, hang:rank:collective_share) and hang:job:steps_per_second
+
+      # The rank that waits least. The value is the share of time that the median rank loses.
       - record: hang:rank:straggling
-        expr: >
-          topk by (run, world) (1,
-            hang:job:collective_share - on (run, world) group_right () (
-              hang:rank:collective_share < on (run, world) group_left ()
-              hang:job:collective_share * scalar(hang:threshold:straggler_ratio)))
-          >= scalar(hang:threshold:straggler_cost)
+        expr: |-
+          hang:job:collective_share - on (run, world) group_right () (
+            bottomk by (run, world) (1, hang:rank:collective_share)
+            < on (run, world) group_left () hang:job:collective_share * 0.5)
+          >= 0.1
+
+      # One checkpoint leaves the five-minute window before this fires.
       - alert: TrainingStraggler
-        expr: max by (run, world) (hang:rank:straggling)
-        for: 10m # one checkpoint leaves the five-minute window before this ends
-        labels:
-          severity: warning
+        labels: {"severity": "warning"}
+        expr: |-
+          max by (run, world) (hang:rank:straggling)
+        for: 10m
         annotations:
           summary: >-
+            {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
             {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
             {{- range printf "hang:rank:straggling{%s}" $job | query -}}
               Rank {{ .Labels.rank }}
-              {{- range printf "hang:rank:quiet_seconds{%s, rank=%q}" $job .Labels.rank | query }} on {{ .Labels.host }}{{ end -}}
+              {{- range printf "hang:rank:quiet_seconds{%s, rank=%q}" $job .Labels.rank | query }} on {{ .Labels.host | reReplaceAll $unsafe "?$1" }}{{ end -}}
             {{- end }} keeps arriving last: the median rank spends {{ $value | humanizePercentage }} of its time waiting for it.
-          runbook_url: '{{ range query "hang:runbooks" }}{{ .Labels.base }}{{ end }}TrainingStraggler.md'
+          runbook_url: "rules/runbooks/TrainingStraggler.md"
 
+      # A dump function that has been busy for much of the last 3 minutes, and still is.
       - record: hang:rank:dump_stuck
-        expr: >
+        expr: |-
           max by (run, world, rank, counter) (
-            increase(pytorch_wait_busy_seconds_total{counter=~"(?i).*dump.*"}[3m])
-              >= scalar(hang:threshold:dump_seconds)
+            increase(pytorch_wait_busy_seconds_total{counter=~"(?i).*dump.*"}[3m]) >= 60
             and pytorch_wait_active{counter=~"(?i).*dump.*"} > 0
             and on (run, world, attempt, instance) hang:watcher:live)
+
+      # One alert a function, whatever the number of ranks.
       - alert: TrainingDumpStuck
-        expr: count by (run, world, counter) (hang:rank:dump_stuck)
-        labels:
-          severity: warning
+        labels: {"severity": "warning"}
+        expr: |-
+          count by (run, world, counter) (hang:rank:dump_stuck)
         annotations:
           summary: >-
-            {{ $labels.counter }} does not return on rank
+            {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
+            {{ $labels.counter | reReplaceAll $unsafe "?$1" }} does not return on rank
             {{ range printf "topk(1, hang:rank:dump_stuck{run=%q, world=%q, counter=%q})" $labels.run $labels.world $labels.counter | query }}{{ .Labels.rank }}{{ end }}
             {{- if gt $value 1.0 }} (one of {{ printf "%.0f" $value }} such ranks){{ end }}.
-          runbook_url: '{{ range query "hang:runbooks" }}{{ .Labels.base }}{{ end }}TrainingDumpStuck.md'
+          runbook_url: "rules/runbooks/TrainingDumpStuck.md"

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from exporter.cli import CommandError
+from exporter.outputs import rules
+from exporter.outputs.rules.options import THRESHOLDS, Options
 
 FOLDERS = ("rules", "dashboards", "deploy")
 # The generators need the checkout. The rest is left by somebody who runs the stack from one.
@@ -28,14 +30,39 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--force", action="store_true", help="replace edited files too, keeping each as NAME.bak"
     )
+    group = parser.add_argument_group("rules (give these again at each upgrade)")
+    thresholds = "; ".join(f"{name}={t.default:g}, {t.meaning}" for name, t in THRESHOLDS.items())
+    group.add_argument(
+        "--threshold", action="append", default=[], metavar="NAME=NUMBER", help=thresholds
+    )
+    group.add_argument(
+        "--selector", default="", help="""read only series that match, such as 'team="a"'"""
+    )
+    group.add_argument(
+        "--label", action="append", default=[], metavar="NAME=TEXT", help="add it to every alert"
+    )
+    group.add_argument(
+        "--runbook-base",
+        default=Options.runbook_base,
+        metavar="URL",
+        help="where you publish rules/runbooks/",
+    )
+    group.add_argument(
+        "--xpu-timer-job-label",
+        default="",
+        metavar="NAME",
+        help="the label that tells xpu_timer's jobs apart (default: job_name)",
+    )
 
 
 def main(options: argparse.Namespace) -> int:
     if not options.dir:
         raise CommandError("DIR is empty; use . for the current folder")
     folder = Path(os.path.expanduser(options.dir))
+    written = {name: text.encode() for name, text in rules.files(_rule_options(options)).items()}
     try:
         files = shipped()
+        files = files | {name: text for name, text in written.items() if name in files}
         plan = _plan(folder, files, options.force)
         if plan.conflicts and not options.force:
             raise CommandError(
@@ -53,6 +80,37 @@ def main(options: argparse.Namespace) -> int:
         f"To start the stack: docker compose up -d, in {folder / 'deploy'}"
     )
     return 0
+
+
+def _rule_options(options: argparse.Namespace) -> Options:
+    try:
+        thresholds = {name: _number(text) for name, text in _pairs(options.threshold).items()}
+        return Options(
+            thresholds,
+            options.selector.strip(),
+            _pairs(options.label),
+            options.runbook_base,
+            options.xpu_timer_job_label,
+        )
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+
+
+def _pairs(texts: list[str]) -> dict[str, str]:
+    pairs = {}
+    for text in texts:
+        name, _, value = text.partition("=")
+        if not value:
+            raise ValueError(f"expected NAME=VALUE, not {text!r}")
+        pairs[name] = value
+    return pairs
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise ValueError(f"a threshold is a number, not {text!r}") from None
 
 
 def shipped() -> dict[str, bytes]:

@@ -1,5 +1,6 @@
 """The one table of metrics, and their values for a set of ranks. Every exporter reads this."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from exporter.model.snapshots import Group, Histogram, Rank, WaitCounter
 from exporter.ranges import parse_ranks
 
 MERGE_ABOVE = 256  # in a larger world, histograms are merged by node
+THIN_ABOVE = 16384  # in a larger world, most ranks export only what a page needs
 MAX_LABEL = 300
 COMPONENTS = ("probes", "stacks", "export", "files")
 
@@ -94,27 +96,37 @@ FAILING = _define("hang_exporter_failing", "gauge", "1 while this part of the ex
 
 
 def samples(
-    ranks: Sequence[Rank], heartbeat: float, merge_above: int = MERGE_ABOVE
+    ranks: Sequence[Rank],
+    heartbeat: float,
+    merge_above: int = MERGE_ABOVE,
+    thin_above: int = THIN_ABOVE,
 ) -> Iterator[Sample]:
     """Every point for the ranks that one watcher sees."""
     merged: dict[tuple[Metric, tuple[tuple[str, str], ...]], list[Histogram]] = defaultdict(list)
     described = set()
+    said: set[tuple[object, ...]] = set()
+    # The node of rank 0 stays whole, as the sample from which dashboards draw a thinned job.
+    whole = {(rank.run, rank.world) for rank in ranks if rank.rank == 0}
     for rank in ranks:
-        large = rank.world_size > merge_above
+        large = rank.world_size > min(merge_above, thin_above)
+        thin = rank.world_size > thin_above and (rank.run, rank.world) not in whole
         world = {"run": rank.run, "world": rank.world, "attempt": str(rank.attempt)}
         own = {**world, "rank": str(rank.rank)}
         points = [*_facts(rank, heartbeat), *_stall(rank, heartbeat), *_counters(rank, large)]
+        first = (node := (*world.values(), rank.host)) not in described
+        described.add(node)
+        if thin:
+            points = [each for each in points if _is_needed(each, rank, first, said)]
         if not large:
             points += [*_shared(rank, [rank], heartbeat), *_idleness(rank)]
-        elif (node := (*world.values(), rank.host)) not in described:
-            described.add(node)
+        elif first:
             peers = [r for r in ranks if (r.run, r.world) == (rank.run, rank.world)]
             points += [*_shared(rank, peers, heartbeat), *_idleness(rank)]
         elif rank.phase or rank.state not in ("running", "waiting"):
             points += _idleness(rank)
         for metric, labels, value in points:
             yield Sample(metric, _clean(own | labels), value)
-        for metric, labels, histogram in _histograms(rank):
+        for metric, labels, histogram in () if thin else _histograms(rank):
             if not large:
                 yield Sample(metric, _clean(own | labels), histogram)
                 continue
@@ -125,6 +137,37 @@ def samples(
             merged[metric, tuple((world | labels | {"host": rank.host}).items())].append(histogram)
     for (metric, pairs), histograms in merged.items():
         yield Sample(metric, _clean(dict(pairs)), _merge(histograms))
+
+
+def _is_needed(point: _Point, rank: Rank, first: bool, said: set[tuple[object, ...]]) -> bool:
+    """Whether a thinned rank exports it. `said` holds what the node's other waiters have."""
+    metric, labels, _ = point
+    if metric in (STATE, QUIET, PHASE, PENDING, SECONDS):
+        return True
+    if metric in (WAIT_BUSY, WAIT_ACTIVE):
+        return "dump" in labels["counter"].lower()
+    if metric is STALLED:
+        return first or rank.state not in ("running", "waiting")
+    if metric in (BUSY_LIMIT, TIME_LEFT):
+        return first or bool(rank.phase)
+    if not rank.waits:
+        return metric in (GROUP_POSITION, SITE)
+    if metric is GROUP_POSITION:
+        return _stands_for_its_group(rank.rank, rank.groups[labels["group"]])
+    wait = rank.waits[0]
+    alike = {PENDING_POSITION: "", GROUP_SIZE: "", SITE: (rank.site, wait.signature)}
+    key = (metric, rank.world, wait.group, wait.seq, alike.get(metric))
+    if metric not in alike or key in said:
+        return False
+    said.add(key)
+    return True
+
+
+def _stands_for_its_group(number: int, group: Group) -> bool:
+    """Three members or more, evenly spread, are enough to tell the group's median position."""
+    members = parse_ranks(group.members)
+    stride = min(max((len(members) - 1) // 2, 1), 17)  # a prime, so as to meet every local rank
+    return bisect_left(members, number) % stride == 0
 
 
 def _facts(rank: Rank, heartbeat: float) -> Iterator[_Point]:
@@ -188,6 +231,8 @@ def _wait_labels(rank: Rank) -> dict[str, str]:
         labels["pair"] = "{},{}".format(*sorted((rank.rank, wait.root)))
     if wait.on_device:
         labels["device"] = "1"
+        if wait.started is None:
+            labels["untimed"] = "1"
     # The rules see one wait a rank, and must not take it for the whole story when it is not.
     streams = {
         (op.group, op.op, op.root) if op.is_transfer else op.group
@@ -206,8 +251,9 @@ def _counters(rank: Rank, large: bool) -> Iterator[_Point]:
         labels = {"group": group.name}
         yield ISSUED, labels, group.issued
         yield COMPLETED, labels, group.completed
-        if not large:
+        if not large or any(op.group == group.name and op.is_collective for op in rank.waits[:1]):
             yield GROUP_SIZE, labels, len(parse_ranks(group.members))
+        if not large:
             yield SECONDS, labels, _seconds(group)
     if large and rank.groups:
         yield SECONDS, {}, sum(map(_seconds, rank.groups.values()))

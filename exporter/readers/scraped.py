@@ -72,6 +72,7 @@ def ranks_of(samples: Iterable[Sample]) -> list[Rank]:
         # In a large world, the node's first rank speaks for those that do not export these.
         first = firsts.setdefault((run, world), rank)
         rank.idle_limit, rank.computing = first.idle_limit, first.computing
+        rank.busy_limit = first.busy_limit
         _fill(rank, own)
         ranks.append(rank)
     return ranks
@@ -131,6 +132,9 @@ def _fill(rank: Rank, samples: list[Sample]) -> None:
     issued, completed = by_group[metrics.ISSUED.name], by_group[metrics.COMPLETED.name]
     finished = by_group[metrics.GROUP_POSITION.name]
     positions = issued | (by_group[metrics.ISSUED_POSITION.name] if wait else finished)
+    rank.stalled = max(rank.stalled, rank.quiet)  # a thinned rank may export only the second
+    if wait:  # and then only this group
+        positions.setdefault(wait["group"], max(int(wait["seq"]), 0))
     rank.groups = {name: Group(name, "", position) for name, position in positions.items()}
     if wait:
         rank.waits = rank.pending = (_operation(wait, rank.quiet),)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from exporter import board
 from exporter.model.snapshots import Incident, Rank
 from exporter.outputs.metrics import Sample, samples
+from exporter.outputs.rules.options import THRESHOLDS
 from exporter.settings import Settings
 from exporter.watcher import log, threads
 from exporter.watcher.export.endpoints import Endpoints
@@ -28,7 +29,7 @@ from exporter.watcher.state.world import World
 TICK = 0.5
 _SUSPENDED_AFTER = 5.0  # without a tick: then the job was most likely frozen with us
 _WAIT_FOR_FIRST_RANK = 10.0
-_RULES_PROOF_SECONDS = 3.5  # as in rules/thresholds.rules.yml
+_RULES_PROOF_SECONDS = THRESHOLDS["proof_seconds"].default
 _COUNTERS_EVERY = 2.0
 _DUMP_DEADLINE = 10.0
 _MOST_FAILED_TICKS = 10  # in a row; then we crash, and the ranks start another watcher
@@ -140,7 +141,8 @@ class Watcher:
     def samples(self, world: World | None = None) -> list[Sample]:
         with self.lock:
             ranks, heartbeat = self.ranks(world), self.clock.heartbeat
-        return list(samples(ranks, heartbeat, self._settings.merge_above))
+        settings = self._settings
+        return list(samples(ranks, heartbeat, settings.merge_above, settings.thin_above))
 
     def status(self) -> list[Incident]:
         """A record for each world, with a cause only if it is hung."""

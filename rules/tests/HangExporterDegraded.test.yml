@@ -2,7 +2,7 @@
 rule_files: [../*.rules.yml]
 evaluation_interval: 1m
 group_eval_order:
-  - hang-exporter-thresholds
+  - hang-exporter-watchers
   - hang-exporter
   - hang-exporter-warnings
   - hang-exporter-slow-warnings

@@ -2,7 +2,7 @@
 rule_files: [../*.rules.yml]
 evaluation_interval: 1m
 group_eval_order:
-  - hang-exporter-thresholds
+  - hang-exporter-watchers
   - hang-exporter
   - hang-exporter-warnings
   - hang-exporter-slow-warnings
@@ -43,3 +43,38 @@ tests:
     alert_rule_test:
       - {eval_time: 4m, alertname: TrainingPartlyHung, exp_alerts: []}
       - {eval_time: 7m, alertname: TrainingPartlyHung, exp_alerts: []}
+
+  - name: jobs with no name are told apart by their pods
+    interval: 1m
+    input_series:
+      - series: XPU_TIMER_COMMON_HANG{job_name="NOT_SET", rank="0", pod_name="llm-7b-master-0"}
+        values: 1x10
+      - series: XPU_TIMER_COMMON_HANG{job_name="NOT_SET", rank="1", pod_name="llm-7b-worker-0"}
+        values: 1x10
+      - series: XPU_TIMER_COMMON_HANG{job_name="NOT_SET", rank="0", pod_name="NOT_SET", pod="vit-node-0-0-x7k2p"}
+        values: 1x10
+      - series: XPU_TIMER_COMMON_HANG{job_name="NOT_SET", rank="0", pod_name="healthy-edljob-worker-0"}
+        values: 0x10
+    alert_rule_test:
+      - {eval_time: 6m, alertname: TrainingPartlyHung, exp_alerts: []}
+    promql_expr_test:
+      - expr: group by (run) (ALERTS{alertname="TrainingHung", alertstate="firing"})
+        eval_time: 6m
+        exp_samples: [{labels: '{run="llm-7b"}', value: 1}, {labels: '{run="vit"}', value: 1}]
+
+  - name: jobs that nothing tells apart get advice, and no healthy rank is suspected
+    interval: 1m
+    input_series:
+      - series: XPU_TIMER_COMMON_HANG{job_name="NOT_SET", rank="0", pod_name="NOT_SET", instance="a:18889"}
+        values: 1x10
+      - series: XPU_TIMER_COMMON_HANG{job_name="NOT_SET", rank="0", pod_name="NOT_SET", instance="b:18889"}
+        values: 0x10
+    alert_rule_test:
+      - eval_time: 6m
+        alertname: TrainingPartlyHung
+        exp_alerts:
+          - exp_labels: {run: NOT_SET, world: xpu_timer, severity: warning}
+            exp_annotations:
+              summary: 'xpu_timer reports a hang in one of several jobs with the same name. Set ENV_ARGO_WORKFLOW_NAME in each job to tell them apart.'
+              suspects: 'unknown'
+              runbook_url: 'rules/runbooks/TrainingPartlyHung.md'

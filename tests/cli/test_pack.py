@@ -7,9 +7,19 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import yaml
 
 from exporter import cli
 from exporter.cli import pack
+from tests.support.timelines import (
+    FAULT,
+    Node,
+    check_rules,
+    collective,
+    expect,
+    input_series,
+    spell,
+)
 
 ROOT = Path(__file__).parents[2]
 RULES, OLD, BOARD = "rules/a.rules.yml", "rules/old.rules.yml", "dashboards/job.json"
@@ -155,3 +165,54 @@ def test_files_are_readable_by_the_servers_own_users(release, tmp_path):
     finally:
         os.umask(previous)
     assert (tmp_path / "again" / RULES).stat().st_mode & 0o777 == 0o644
+
+
+def test_options_reach_both_forms_of_the_rules_and_take_effect(tmp_path):
+    flags = ["--threshold", "proof_seconds=100", "--selector", 'team=~"a|\\"b"']
+    flags += ["--label", 'owner=ml: "x"', "--runbook-base", "https://wiki.example/hang#"]
+    flags += ["--xpu-timer-job-label", "workload"]
+    assert cli.main(["pack", str(tmp_path), *flags]) == 0
+    files = sorted(tmp_path.glob("rules/*.rules.yml"))
+    subprocess.run(["promtool", "check", "rules", "--lint-fatal", *files], check=True)
+    rules = [g["rules"] for path in files for g in yaml.safe_load(path.read_text())["groups"]]
+    manifest = yaml.safe_load((tmp_path / "deploy/kubernetes/prometheusrule.yaml").read_text())
+    assert [group["rules"] for group in manifest["spec"]["groups"]] == rules
+    for alert in (rule for group in rules for rule in group if "alert" in rule):
+        assert alert["labels"]["owner"] == 'ml: "x"'
+        assert alert["annotations"]["runbook_url"].startswith("https://wiki.example/hang#/")
+    assert '"run", "$1", "workload"' in files[-1].read_text()
+
+    nodes = [Node({0: spell(collective()), 1: spell("stopped")}, facts={"idle_limit": 500})]
+    series = [
+        each | {"series": each["series"].replace("{", f'{{team="{team}", ', 1)}
+        for team in "ac"
+        for each in input_series(team, nodes, "scrape", 15)
+    ]
+    paged = 'group by (run) (ALERTS{alertname="TrainingHung"})'
+    checks = [expect(paged, FAULT + 95), expect(paged, FAULT + 105, {"run": "a"})]
+    check_rules("promtool", tmp_path, 15, series, checks, files[0])
+
+
+@pytest.mark.parametrize(
+    ("flag", "text", "message"),
+    [
+        ("--threshold", "proof=1", "no threshold 'proof'; there are proof_seconds"),
+        ("--threshold", "restarts", "expected NAME=VALUE"),
+        ("--threshold", "restarts=many", "a number"),
+        ("--threshold", "restarts=nan", "above 0"),
+        ("--threshold", "slowdown_ratio=70", "at most 1"),
+        ("--selector", "team=a", "label matchers"),
+        ("--selector", 'a="b"} or up{a="b"', "label matchers"),
+        ("--selector", 'a=~"("', "pattern"),
+        ("--label", "severity=low", "set the label severity themselves"),
+        ("--label", "my-team=a", "not a label's name"),
+        ("--label", "team={{ .Value }}", "without {{"),
+        ("--runbook-base", "a\nb", "printable"),
+        ("--xpu-timer-job-label", 'a"', "not a label's name"),
+    ],
+)
+def test_a_bad_option_gets_one_line_and_writes_nothing(tmp_path, capsys, flag, text, message):
+    assert cli.main(["pack", str(tmp_path), flag, text]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not contents(tmp_path)

@@ -105,6 +105,12 @@ def test_a_rank_of_a_large_hung_job_leaves_room_for_the_rules_within_60_series()
     assert sum(not line.startswith(b"#") for line in page.splitlines()) <= 55 * NODE
 
 
+@pytest.mark.parametrize(("culprit", "most"), [(None, 5), (3, 10)], ids=["healthy", "hung"])
+def test_a_thinned_rank_has_few_series(culprit, most):
+    ranks = [simulated(n, 32768, 4, culprit) for n in range(NODE, 2 * NODE)]
+    assert 3 * NODE < len(list(samples(ranks, 1.0))) <= most * NODE
+
+
 @pytest.mark.parametrize(
     ("pending", "partial"),
     [

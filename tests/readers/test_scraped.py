@@ -24,12 +24,12 @@ def verdict(ranks):
     return finding and (finding.cause, finding.culprits, finding.due, finding.conclusive)
 
 
-def round_trip(ranks, merge_above):
+def round_trip(ranks, *sizes):
     nodes, found = defaultdict(list), []
     for rank in ranks:
         nodes[rank.host].append(replace(rank, run="r"))
     for node in nodes.values():
-        page = render(samples(node, 1.0, merge_above)).decode()
+        page = render(samples(node, 1.0, *sizes)).decode()
         families = text_string_to_metric_families(page)
         found += scraped.ranks_of(sample for family in families for sample in family.samples)
     scraped.complete_world(found)
@@ -84,6 +84,17 @@ def test_the_verdict_survives(merge_above, fault):
         layout = Layout(choose.randint(1, 2), choose.randint(1, 3), choose.randint(2, 3), steps=1)
         ranks = hung(layout, fault, choose, quiet=choose.choice([3, 31]))
         assert verdict(round_trip(ranks, merge_above)) == verdict(ranks), seed
+
+
+@pytest.mark.parametrize("doing", ["idle", "stopped"])
+def test_a_thinned_node_still_shows_the_rank_that_its_others_wait_for(doing):
+    wait = (Operation("tp[8-10]", "all_reduce", 5, age=31),)
+    common = {"world_size": 16, "stalled": 31, "quiet": 31}
+    ranks = [Rank(rank=n, state="waiting", waits=wait, pending=wait, **common) for n in (8, 9)]
+    ranks.append(Rank(rank=10, state=doing, **common))
+    for rank in ranks:
+        rank.groups = {"tp[8-10]": Group("tp[8-10]", "8-10", 4 + len(rank.waits))}
+    assert verdict(round_trip(ranks, 1, 1)) == verdict(ranks) == ("absent", (10,), True, True)
 
 
 def waiting(number, *waits, sends=0, **fields):

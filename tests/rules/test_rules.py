@@ -10,12 +10,8 @@ from exporter.outputs.metrics import TABLE
 from tests.support.servers import ROOT, program
 from tests.support.timelines import RULE_FILES, run_promtool
 
-RULES = [
-    rule
-    for path in RULE_FILES
-    for group in yaml.safe_load(path.read_text())["groups"]
-    for rule in group["rules"]
-]
+GROUPS = [group for path in RULE_FILES for group in yaml.safe_load(path.read_text())["groups"]]
+RULES = [rule for group in GROUPS for rule in group["rules"]]
 ALERTS = sorted({rule["alert"] for rule in RULES if "alert" in rule})
 
 
@@ -55,6 +51,10 @@ def test_each_alert_has_a_runbook_tests_and_documentation(alert):
 def test_only_a_hang_pages():
     severities = {(rule["alert"], rule["labels"]["severity"]) for rule in RULES if "alert" in rule}
     assert {name for name, severity in severities if severity != "warning"} == {"TrainingHung"}
+
+
+def test_no_group_has_more_rules_than_mimir_allows():
+    assert max(len(group["rules"]) for group in GROUPS) <= 20
 
 
 def test_rules_and_runbooks_name_only_series_that_exist():

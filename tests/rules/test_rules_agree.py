@@ -1,13 +1,25 @@
-"""The rules and the Python diagnosis reach the same verdict on generated parallel layouts."""
+"""The rules and the Python diagnosis reach the same verdict, as soon, on generated layouts."""
 
 import random
+from bisect import bisect
 from collections import Counter
 from itertools import product
+
+import pytest
 
 from exporter.diagnosis.diagnose import diagnose
 from exporter.model.snapshots import Group, Operation
 from exporter.ranges import format_ranks
-from tests.support.timelines import END, ROUTES, Node, check_rules, expect, input_series, spell
+from tests.support.timelines import (
+    END,
+    FAULT,
+    ROUTES,
+    Node,
+    check_rules,
+    expect,
+    input_series,
+    spell,
+)
 
 FAULTS = (
     "idle",
@@ -19,6 +31,17 @@ FAULTS = (
     "wrong_order",
     "none",
     "lost",
+)
+
+TWISTS = (
+    ("idle", "phase"),
+    ("busy", "phase"),
+    ("none", "phase"),
+    ("wrong_order", "phase"),
+    ("wrong_order", "computing"),
+    ("wrong_op", "others_busy"),
+    ("idle", "all_idle"),
+    ("idle", "all_busy"),
 )
 
 LOST = ("default_pg", "the collective before this ends only on the peers", None)
@@ -99,23 +122,80 @@ def stuck_job(chance, fault):
     return nodes
 
 
-def test_both_find_the_same_cause_and_culprits(tmp_path):
-    chance, series, checks, causes = random.Random(7), [], [], Counter()
-    for number, fault in enumerate(FAULTS * 6):
-        nodes, run = stuck_job(chance, fault), f"{number}-{fault}"
-        finding = diagnose([r for node in nodes for r in node.snapshot(END, world_size=len(nodes))])
-        assert finding.due
+def vary(chance, nodes, twist):
+    """Gives the ranks that wait other limits than the rest, and applies one of TWISTS."""
+    spells = [each for node in nodes for each in node.ranks.values()]
+    waiting = [each for each in spells if isinstance(each.doing, Operation)]
+    theirs, others = (
+        {"idle_limit": chance.choice((90, 180, 270)), "busy_limit": chance.choice((360, 450))}
+        for _ in range(2)
+    )
+    for each in spells:
+        each.facts |= theirs if isinstance(each.doing, Operation) else others
+    if twist == "phase":
+        chance.choice(waiting).facts |= {"phase": "eval", "idle_limit": 540, "busy_limit": 540}
+    elif twist == "computing":
+        for each in waiting:
+            each.facts["computing"] = True
+    elif twist == "others_busy":
+        odd = next(each.doing for each in waiting if each.doing.op == "all_gather")
+        for each in waiting:
+            each.doing = each.doing if each.doing.group == odd.group else "busy"
+    elif twist in ("all_idle", "all_busy"):
+        for each in spells:
+            each.doing = twist.removeprefix("all_")
+
+
+def first_due(nodes):
+    """A rank at work keeps putting the idle limit off, so ask again when the time has come."""
+    now = FAULT + 1
+    while True:
+        finding = diagnose([r for node in nodes for r in node.snapshot(now, world_size=len(nodes))])
+        if finding.due:
+            return now, finding
+        now += finding.remaining
+
+
+class Host(Node):
+    """Several of `stuck_job`'s ranks under one watcher."""
+
+    def __init__(self, nodes):
+        super().__init__({n: node for node in nodes for n in node.ranks}, late=nodes[0].late)
+
+    def snapshot(self, now, **common):
+        return [rank for node in self.ranks.values() for rank in node.snapshot(now, **common)]
+
+
+@pytest.mark.parametrize(
+    ("per_host", "sizes"), [(1, {}), (3, {"thin_above": 0})], ids=["small", "thinned"]
+)
+def test_both_find_the_same_cause_and_culprits_at_the_same_time(tmp_path, per_host, sizes):
+    chance, interval, series, checks, seen = random.Random(7), 30, [], [], set()
+    cases = [(fault, None) for fault in (*FAULTS, "busy") * 3] + [*TWISTS] * 2
+    for number, (fault, twist) in enumerate(cases):
+        nodes, run = stuck_job(chance, fault), f"{number}-{fault}-{twist}"
+        vary(chance, nodes, twist)
+        due, finding = first_due(nodes)
         assert fault != "lost" or (finding.cause, len(finding.culprits)) == ("absent", 1)
-        causes[finding.cause] += 1
-        series += input_series(run, nodes, chance.choice(ROUTES), 60)
+        limit = ("proof", "idle", "busy", "phase")[bisect((90, 360, 540), due - FAULT)]
+        seen.add(f"{finding.cause} {limit}")
+        hosts = [Host(nodes[n : n + per_host]) for n in range(0, len(nodes), per_host)]
+        series += input_series(run, hosts, chance.choice(ROUTES), interval, **sizes)
         # For a cycle, the rules may name more ranks than the diagnosis does.
         among = "|".join(map(str, finding.culprits)) if finding.cause == "cycle" else ".*"
-        named = f'hang:job:named_rank{{run="{run}", cause!="transport", rank=~"{among}"}}'
-        checks += [
-            expect(
-                f'group by (cause) (hang:job:hung{{run="{run}"}})', END, {"cause": finding.cause}
-            ),
-            expect(f"group by (rank) ({named})", END, *({"rank": n} for n in finding.culprits)),
-        ]
-    assert set(causes) == {"absent", "mismatch", "cycle", "transport"}
-    check_rules("promtool3", tmp_path, 60, series, checks)
+        named = f'hang:job:named_rank{{run="{run}"}}'
+        blamed = f'hang:job:named_rank{{run="{run}", cause!="transport", rank=~"{among}"}}'
+        checks.append(expect(f"count_over_time({named}[1h])", due - 0.5))
+        for at in (due + 2 * interval, END):
+            checks.append(expect(f"group by (cause) ({named})", at, {"cause": finding.cause}))
+            if len(finding.culprits) <= 16:
+                ranks = ({"rank": n} for n in finding.culprits)
+                checks.append(expect(f"group by (rank) ({blamed})", at, *ranks))
+            else:
+                checks.append(expect(f"max({blamed})", at, {}, value=len(finding.culprits)))
+    assert seen >= {
+        *(f"absent {limit}" for limit in ("proof", "idle", "busy", "phase")),
+        *(f"cycle {limit}" for limit in ("proof", "busy", "phase")),
+        *("mismatch proof", "transport idle", "transport phase", "stalled idle", "stalled busy"),
+    }
+    check_rules("promtool3", tmp_path, interval, series, checks)

@@ -1,11 +1,10 @@
 """TrainingHung on simulated jobs: every story, by every route, in one Prometheus at once."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
 from exporter.model.snapshots import Group
-from exporter.outputs.metrics import MERGE_ABOVE
 from tests.support.timelines import (
     END,
     FAULT,
@@ -15,6 +14,7 @@ from tests.support.timelines import (
     collective,
     expect,
     input_series,
+    lagging_rules,
     spell,
     transfer,
 )
@@ -116,6 +116,27 @@ HANGS = {
     "tie_broken_late": (
         apart(spell(BARRIER), WAITS, [spell("busy", end=FAULT + 200), spell(REDUCE, FAULT + 200)]),
         Page("mismatch", [0], FAULT + 200),
+    ),
+    "mismatch_in_a_subgroup_beside_busy_ranks": (
+        [
+            *apart(
+                *(spell(replace(each, group="front")) for each in (BARRIER, REDUCE, REDUCE)),
+                facts={"groups": {"front": FRONT}},
+            ),
+            Node({n: spell("busy") for n in range(3, 8)}),
+        ],
+        Page("mismatch", [0], PROOF),
+    ),
+    "both_send_beside_a_busy_rank": (
+        apart(spell(transfer("send", 1)), spell(transfer("send", 0)), spell("busy")),
+        Page("cycle", [0, 1], PROOF),
+    ),
+    "gpu_behind_its_peers": (
+        apart(
+            spell(replace(REDUCE, on_device=True)),
+            *[spell(replace(REDUCE, seq=32, on_device=True))] * 2,
+        ),
+        Page("absent", [0], IDLE),
     ),
     "cycle": (
         apart(spell(DENSE), spell(DENSE), spell(SPARSE), facts=TWO_GROUPS),
@@ -233,6 +254,21 @@ HEALTHY = {
             facts={"attempt": 1},
         ),
     ],
+    "replaced_node_then_a_lost_scrape": [
+        Node({0: []}, end=FAULT - 60),
+        Node({1: []}, end=FAULT - 60),
+        Node({0: WAITS}, FAULT - 50, facts={"attempt": 1}),
+        Node({1: spell("busy")}, FAULT - 50, gaps=[(360, 365)], facts={"attempt": 1}),
+    ],
+    "long_start_up": apart(
+        spell(REDUCE, end=500, idle_limit=300), spell("idle", end=500, idle_limit=300)
+    ),
+    "overlapped_work_ends": apart(
+        spell(DENSE, end=500, computing=True),
+        spell(SPARSE, end=500),
+        spell(SPARSE, end=500),
+        facts=TWO_GROUPS,
+    ),
     "shrinks": [
         Node({0: [], 1: [], 2: []}, end=FAULT - 60),
         Node({0: WAITS, 1: spell("busy")}, FAULT - 60, facts={"attempt": 1, "world_size": 2}),
@@ -248,44 +284,61 @@ HEALTHY = {
 }
 
 
-def page_checks(run, page, interval):
+def page_checks(run, page, interval, delay=0):
     alert = f'ALERTS{{alertname="TrainingHung", run="{run}"}}'
     rises = f"sum(count_over_time(({alert} unless {alert} offset {interval}s)[1h:{interval}s]))"
     named = f'count by (cause, rank) (hang:job:named_rank{{run="{run}"}} and on (run) {alert})'
     ranks = [{"cause": page.cause} | ({"rank": n} if n != "" else {}) for n in page.ranks]
     earlier = [{}] if page.earlier_pages else []
+    in_time = page.due + (15 if interval == 5 else page.intervals * interval)
     return [
         expect(rises, page.due - 0.5, *earlier, value=page.earlier_pages),
-        expect(named, page.due + (15 if interval == 5 else page.intervals * interval), *ranks),
+        expect(named, in_time + delay, *ranks),
         expect(named, END, *([] if page.resolved else ranks)),
         expect(rises, END, {}, value=page.earlier_pages + 1),
     ]
 
 
+def every_story(hangs, routes, interval, delay, sizes):
+    series, checks = [], []
+    for route in routes:
+        for name, (nodes, page) in hangs.items():
+            series += input_series(f"{name}-{route}", nodes, route, interval, **sizes)
+            checks += page_checks(f"{name}-{route}", page, interval, delay)
+        for name, nodes in HEALTHY.items():
+            series += input_series(f"healthy-{name}-{route}", nodes, route, interval, **sizes)
+    healthy = '{run=~"healthy-.*"}[1h]'
+    watched = f"count(count by (run) (count_over_time(hang:state:ranks{healthy})))"
+    checks.append(expect(watched, END, {}, value=len(HEALTHY) * len(routes)))
+    checks.append(expect(f"count_over_time(ALERTS{healthy})", END))
+    return series, checks
+
+
 @pytest.mark.parametrize(
-    ("promtool", "interval", "merge_above"),
+    ("promtool", "interval", "sizes"),
     [
-        ("promtool", 60, MERGE_ABOVE),
-        ("promtool3", 15, MERGE_ABOVE),
-        pytest.param("promtool3", 15, 0, id="as-a-large-world"),
+        ("promtool", 60, {}),
+        ("promtool3", 15, {}),
+        pytest.param("promtool3", 15, {"merge_above": 0}, id="as-a-large-world"),
         *(
-            pytest.param(*each, MERGE_ABOVE, marks=pytest.mark.slow)
+            pytest.param(*each, {}, marks=pytest.mark.slow)
             for each in [("promtool", 5), ("promtool", 15), ("promtool3", 5), ("promtool3", 60)]
         ),
     ],
 )
-def test_each_hang_is_one_timely_page_and_no_healthy_job_pages(
-    tmp_path, promtool, interval, merge_above
-):
-    series, checks = [], []
-    for route in ROUTES:
-        for name, (nodes, page) in HANGS.items():
-            series += input_series(f"{name}-{route}", nodes, route, interval, merge_above)
-            checks += page_checks(f"{name}-{route}", page, interval)
-        for name, nodes in HEALTHY.items():
-            series += input_series(f"healthy-{name}-{route}", nodes, route, interval, merge_above)
-    healthy = '{run=~"healthy-.*"}[1h]'
-    watched = f"count(count by (run) (count_over_time(hang:state:ranks{healthy})))"
-    checks.append(expect(watched, END, {}, value=len(HEALTHY) * len(ROUTES)))
-    checks.append(expect(f"count_over_time(ALERTS{healthy})", END))
+def test_each_hang_is_one_timely_page_and_no_healthy_job_pages(tmp_path, promtool, interval, sizes):
+    series, checks = every_story(HANGS, ROUTES, interval, 0, sizes)
     check_rules(promtool, tmp_path, interval, series, checks)
+
+
+def test_the_pages_are_the_same_where_each_result_lags(tmp_path):
+    lag = 30
+    # This one is cut off from monitoring for longer than it is heard, so no step sees it twice.
+    hangs = {name: story for name, story in HANGS.items() if name != "reports_in_bursts"}
+    series, checks = every_story(hangs, ("scrape", "collector"), 15, 4 * lag, {})
+    check_rules("promtool3", tmp_path, 15, series, checks, lagging_rules(tmp_path, lag))
+
+
+def test_thinned_nodes_give_the_same_pages(tmp_path):
+    series, checks = every_story(HANGS, ("collector",), 15, 0, {"thin_above": 0})
+    check_rules("promtool3", tmp_path, 15, series, checks)

@@ -36,7 +36,7 @@ class Monitoring(contextlib.ExitStack):
         )
 
     def evaluates_for(self, seconds):
-        self.until(f"timestamp(hang:runbooks) > {time.time() + seconds}")
+        self.until(f"timestamp(hang:engine:clock) > {time.time() + seconds}")
 
     def page(self, job, count=1):
         """The `count`th page, which must arrive while the job is alive."""

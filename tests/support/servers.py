@@ -228,6 +228,7 @@ class Alertmanager(Server):
                     "send_resolved": True,
                     "title": '{{ template "training.title" . }}',
                     "text": '{{ template "training.text" . }}',
+                    "fallback": '{{ template "training.title" . }}',
                 }
             ]
         self.ready_url = f"{self.url}/-/ready"

@@ -1,6 +1,7 @@
 """Simulated jobs, through the product's metric code, as input for `promtool test rules`."""
 
 import math
+import re
 import subprocess
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import yaml
 
 from exporter.model.snapshots import Group, Operation, Rank
-from exporter.outputs.metrics import MERGE_ABOVE, samples
+from exporter.outputs.metrics import samples
 from tests.support.servers import ROOT, program
 
 FAULT = 240  # late enough for every watcher to have been heard at any interval
@@ -83,7 +84,11 @@ def _rank_at(now, rank, spells):
     return replace(rank, **current.facts)
 
 
-def input_series(run, nodes, route, interval, merge_above=MERGE_ABOVE):
+def is_read_by_the_page(metric):
+    return "_rank_" in metric.name or metric.name.endswith(("_size", "position"))
+
+
+def input_series(run, nodes, route, interval, **sizes):
     """What Prometheus would store. Only a scrape marks a series that has gone as stale; the
     Collector serves it on for five minutes, and a pushed one just gets no more samples."""
     size = len({number for node in nodes for number in node.ranks})
@@ -94,8 +99,8 @@ def input_series(run, nodes, route, interval, merge_above=MERGE_ABOVE):
             if not node.reports(now):
                 continue
             ranks = node.snapshot(now, run=run, world="1", world_size=size, host=f"node-{index}")
-            for metric, labels, value in samples(ranks, 1.7e9 + node.clock + now, merge_above):
-                if "_rank_" in metric.name or metric.name.endswith(("world_size", "position")):
+            for metric, labels, value in samples(ranks, 1.7e9 + node.clock + now, **sizes):
+                if is_read_by_the_page(metric):
                     series[metric.name, index, tuple(labels.items())][tick] = value
     for (name, index, labels), values in series.items():
         words, last = [], -math.inf
@@ -125,11 +130,23 @@ def run_promtool(promtool, *files):
     assert result.returncode == 0, (result.stdout + result.stderr)[-8000:]
 
 
+def lagging_rules(folder, seconds):
+    """The rules as an engine runs them that shows each recorded series this much later."""
+    recorded = re.compile(r"(hang:[\w:]+(?:\{[^}]*\})?(?:\[\w+\])?)(?: offset (\d+)m)?")
+    content = yaml.safe_load((ROOT / "rules/hang.rules.yml").read_text())
+    for rule in (rule for group in content["groups"] for rule in group["rules"]):
+        rule["expr"] = recorded.sub(
+            lambda found: f"{found[1]} offset {seconds + 60 * int(found[2] or 0)}s", rule["expr"]
+        )
+    (path := folder / "lagging.rules.yml").write_text(yaml.safe_dump(content))
+    return path
+
+
 def check_rules(promtool, folder, interval, series, checks, rules=ROOT / "rules/hang.rules.yml"):
     test = {
-        "rule_files": [str(ROOT / "rules/thresholds.rules.yml"), str(rules)],
+        "rule_files": [str(rules)],
         "evaluation_interval": f"{interval}s",
-        "group_eval_order": ["hang-exporter-thresholds", "hang-exporter"],
+        "group_eval_order": ["hang-exporter-watchers", "hang-exporter"],
         "tests": [{"interval": f"{interval}s", "input_series": series, "promql_expr_test": checks}],
     }
     (path := folder / "test.yml").write_text(yaml.dump(test, Dumper=yaml.CSafeDumper, width=-1))

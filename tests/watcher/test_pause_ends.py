@@ -130,18 +130,21 @@ PAUSES = {
 
 def test_a_scrape_that_lands_between_any_two_rules(tmp_path):
     """Each rule is a query of its own, so those after the scrape see newer facts."""
-    (group,) = yaml.safe_load((ROOT / "rules" / "hang.rules.yml").read_text())["groups"]
-    rules, interval = group["rules"], 15
+    groups = yaml.safe_load((ROOT / "rules" / "hang.rules.yml").read_text())["groups"]
+    watchers, rules = (group["rules"] for group in groups)
+    interval = 15
     stories = PAUSES | {"hung": [Timeline({0: spell("idle")})]}
     series = [
         s for run, nodes in stories.items() for s in input_series(run, nodes, "scrape", interval)
     ]
     series += [{"series": f"old_{s['series']}", "values": f"_ {s['values']}"} for s in series]
     paged = expect("group by (run) (count_over_time(ALERTS[1h]))", END, {"run": "hung"})
+    for rule in watchers:
+        rule["expr"] = re.sub(r"\bpytorch_", "old_pytorch_", rule["expr"])
     for rule in rules:
         rule["expr"], changes = re.subn(r"\bpytorch_", "old_pytorch_", rule["expr"])
         if changes:
             (torn := tmp_path / f"after-{rule['record']}.yml").write_text(
-                yaml.dump({"groups": [group]})
+                yaml.dump({"groups": groups})
             )
             check_rules("promtool3", tmp_path, interval, series, [paged], torn)

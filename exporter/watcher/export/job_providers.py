@@ -63,7 +63,7 @@ class JobProviders:
             # From the board itself, so that they are exact even after the watcher's rank has left.
             waits = known.wait_counters | reader.wait_counters()
             rank = replace(known, wait_counters=waits, **reader.counters())
-        return list(samples([rank], self._heartbeat, merge_above=rank.world_size))
+        return list(samples([rank], self._heartbeat, rank.world_size, rank.world_size))
 
     def _ask(self) -> None:
         if (descriptor := self._own_board()) is None:
