@@ -98,6 +98,13 @@ spec:
               time() - min by (run, world, attempt, instance, host) (min_over_time(pytorch_rank_heartbeat_seconds[6m]))
               - min_over_time(hang:watcher:clock_offset_seconds[6m]))
 
+        # A watcher has just appeared. Until its heartbeat moves, the lingering series of the one that
+        # it replaces would pass for the job.
+        - record: hang:job:restarting
+          expr: |-
+            min by (run, world) (hang:watcher:unheard_seconds and hang:watcher:gone)
+            <= 2 * min by (run, world) (hang:watcher:interval_seconds)
+
         # Ranks whose watcher stopped while the job's others kept reporting, which rules out an outage
         # of monitoring. The value is how long it will have been by its next report.
         - record: hang:rank:silent
@@ -111,11 +118,12 @@ spec:
                  + 2 * max by (run, world) (max_over_time(hang:watcher:gap_seconds[6m])))
               < on (run, world, attempt, instance, host) group_right () last_over_time(pytorch_rank_state[6m]))
 
-        # The rules look back 6 minutes. Beyond that, a rank stays silent until the job is whole.
+        # The rules look back 6 minutes. Beyond that, a rank stays silent, for longer than any limit,
+        # until the job is whole.
         - record: hang:rank:silent
           labels: {"state": "silent", "since": "long ago"}
           expr: |-
-            max by (run, world, attempt, instance, rank, host) (hang:rank:silent > 240) * Inf
+            clamp_min(max by (run, world, attempt, instance, rank, host) (hang:rank:silent > 240), 365 * 86400)
             and on (run, world) hang:watcher:live
             unless on (run, world) (hang:state:ranks unless on (run, world) hang:job:missing_ranks)
 
@@ -369,8 +377,8 @@ spec:
                + on (run, world, cause) group_left () count by (run, world, cause) (hang:rank:suspect)
                + on (run, world) group_left (slurm_job_id, k8s_namespace, k8s_job)
                  0 * topk by (run, world) (1, pytorch_rank_heartbeat_seconds unless on (run, world, attempt, instance, host) hang:watcher:gone)
-               # A suspended job gets none, and others wait a little for a suspect's line.
-               and on (run, world) hang:state:ranks{state!~"stopped|dead|finished"}
+               # A suspended or restarting job gets none, and others wait a little for a suspect's line.
+               and on (run, world) (hang:state:ranks{state!~"stopped|dead|finished"} unless on (run, world) hang:job:restarting)
                and on (run, world) (hang:job:stalled_seconds >= 8
                  or hang:rank:suspect{state=~"dead|finished|silent"}
                  or hang:rank:suspect and on (run, world, rank) hang:rank:site{site!=""})))
@@ -392,7 +400,7 @@ spec:
             summary: >-
               {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
               {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
-              {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[1m])" $job -}}
+              {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[3m])" $job -}}
               {{- $all = printf `label_replace(%s, "order", "0000000$1", "rank", "(.*)")` $all -}}
               {{- $named := printf `label_replace(%s, "order", "$1", "order", ".*(.{7})")` $all | query | sortByLabel "order" -}}
               {{- $first := first $named -}}
@@ -409,19 +417,19 @@ spec:
               {{- if and (gt $first.Value 1.0) (ne $it.cause "transport") }} (one of {{ printf "%.0f" $first.Value }} culprits){{ end -}}
               {{- $others := $job }}{{ $call := "op" -}}
               {{- if eq $it.cause "mismatch" }}{{ $others = printf "%s, group=%q, seq=%q, signature!=%q" $job $it.group $it.seq $it.signature }}{{ $call = "signature" }}{{ end -}}
-              {{- range printf "topk(1, hang:wait:ranks{%s})" $others | query -}}
+              {{- with printf "hang:wait:ranks{%s} == on () group_left () max(hang:wait:ranks{%[1]s})" $others | query }}{{ with sortByLabel "signature" . | sortByLabel "seq" | sortByLabel "group" | first -}}
                 ; {{ printf "%.0f" .Value }} {{ if eq .Value 1.0 }}rank waits{{ else }}ranks wait{{ end }} in {{ label $call . | reReplaceAll $unsafe "?$1" }}
                 {{- if match "^[1-9]" .Labels.seq }} #{{ .Labels.seq }}{{ end }} of {{ .Labels.group | reReplaceAll $unsafe "?$1" }}
-              {{- end -}}
+              {{- end }}{{ end -}}
               {{- range printf "last_over_time(hang:job:stalled_seconds{%s}[6m])" $job | query }}. No progress for {{ printf "%.0f" .Value | humanizeDuration }}{{ end }}.
               {{- if and (eq $it.cause "transport") $it.untimed }} On classic NCCL, TORCH_NCCL_ENABLE_TIMING=1 would name a stuck GPU.{{ end -}}
             cause: >-
               {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
-              {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[1m])" $job -}}
+              {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[3m])" $job -}}
               {{- query $all | first | label "cause" -}}
             culprits: >-
               {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
-              {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[1m])" $job -}}
+              {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[3m])" $job -}}
               {{- $all = printf `label_replace(%s, "order", "0000000$1", "rank", "(.*)")` $all -}}
               {{- $named := printf `label_replace(%s, "order", "$1", "order", ".*(.{7})")` $all | query | sortByLabel "order" -}}
               {{- if eq (first $named | label "cause") "transport" }}none{{ else -}}
@@ -432,14 +440,14 @@ spec:
             hosts: >-
               {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
               {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
-              {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[1m])" $job -}}
+              {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[3m])" $job -}}
               {{- range $i, $each := printf "count by (host) (%s)" $all | query | sortByLabel "host" -}}
                 {{- if $i }}, {{ end }}{{ or .Labels.host "unknown" | reReplaceAll $unsafe "?$1" }}
               {{- end -}}
             site: >-
               {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
               {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
-              {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[1m])" $job -}}
+              {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[3m])" $job -}}
               {{- $all = printf `label_replace(%s, "order", "0000000$1", "rank", "(.*)")` $all -}}
               {{- $named := printf `label_replace(%s, "order", "$1", "order", ".*(.{7})")` $all | query | sortByLabel "order" -}}
               {{- $found := "" }}{{ range $named }}{{ $found = or $found .Labels.site }}{{ end -}}
@@ -447,7 +455,7 @@ spec:
             trace_id: >-
               {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
               {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
-              {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[1m])" $job -}}
+              {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[3m])" $job -}}
               {{- $all = printf `label_replace(%s, "order", "0000000$1", "rank", "(.*)")` $all -}}
               {{- $named := printf `label_replace(%s, "order", "$1", "order", ".*(.{7})")` $all | query | sortByLabel "order" -}}
               {{- $found := "" }}{{ range $named }}{{ $found = or $found .Labels.trace_id }}{{ end -}}

@@ -31,7 +31,8 @@ REPEATED += ("monitoring_outage", "busy_node_misses_scrapes", "vanishes_in_a_che
 
 def said(page):
     summary = re.sub(r"No progress for [^.]*", "", page["annotations"]["summary"])
-    return page["labels"], page["annotations"] | {"summary": summary}
+    labels = {k: v for k, v in page["labels"].items() if k != "alertgroup"}  # vmalert's own
+    return labels, page["annotations"] | {"summary": summary}
 
 
 def test_each_engine_gives_the_same_pages_within_three_minutes(tmp_path):

@@ -8,6 +8,7 @@ from exporter.model.snapshots import Group
 from tests.support.timelines import (
     END,
     FAULT,
+    GROUPS,
     ROUTES,
     Node,
     check_rules,
@@ -287,14 +288,14 @@ HEALTHY = {
 def page_checks(run, page, interval, delay=0):
     alert = f'ALERTS{{alertname="TrainingHung", run="{run}"}}'
     rises = f"sum(count_over_time(({alert} unless {alert} offset {interval}s)[1h:{interval}s]))"
-    named = f'count by (cause, rank) (hang:job:named_rank{{run="{run}"}} and on (run) {alert})'
+    named = f'sum by (cause, rank) (hang:job:named_rank{{run="{run}"}} and on (run) {alert})'
     ranks = [{"cause": page.cause} | ({"rank": n} if n != "" else {}) for n in page.ranks]
     earlier = [{}] if page.earlier_pages else []
     in_time = page.due + (15 if interval == 5 else page.intervals * interval)
     return [
         expect(rises, page.due - 0.5, *earlier, value=page.earlier_pages),
-        expect(named, in_time + delay, *ranks),
-        expect(named, END, *([] if page.resolved else ranks)),
+        expect(named, in_time + delay, *ranks, value=len(ranks)),
+        expect(named, END, *([] if page.resolved else ranks), value=len(ranks)),
         expect(rises, END, {}, value=page.earlier_pages + 1),
     ]
 
@@ -329,6 +330,11 @@ def every_story(hangs, routes, interval, delay, sizes):
 def test_each_hang_is_one_timely_page_and_no_healthy_job_pages(tmp_path, promtool, interval, sizes):
     series, checks = every_story(HANGS, ROUTES, interval, 0, sizes)
     check_rules(promtool, tmp_path, interval, series, checks)
+
+
+def test_the_pages_are_the_same_when_the_watchers_group_runs_last(tmp_path):
+    series, checks = every_story(HANGS, ("collector",), 15, 0, {})
+    check_rules("promtool3", tmp_path, 15, series, checks, order=GROUPS[::-1])
 
 
 def test_the_pages_are_the_same_where_each_result_lags(tmp_path):

@@ -16,6 +16,8 @@ FAULT = 240  # late enough for every watcher to have been heard at any interval
 END = 900
 ROUTES = ("scrape", "collector", "otlp")
 RULE_FILES = sorted((ROOT / "rules").glob("*.rules.yml"))
+HANG_RULES = ROOT / "rules/hang.rules.yml"
+GROUPS = ["hang-exporter-watchers", "hang-exporter"]
 
 
 def collective(op="all_reduce", seq=31, group="default_pg"):
@@ -133,7 +135,7 @@ def run_promtool(promtool, *files):
 def lagging_rules(folder, seconds):
     """The rules as an engine runs them that shows each recorded series this much later."""
     recorded = re.compile(r"(hang:[\w:]+(?:\{[^}]*\})?(?:\[\w+\])?)(?: offset (\d+)m)?")
-    content = yaml.safe_load((ROOT / "rules/hang.rules.yml").read_text())
+    content = yaml.safe_load(HANG_RULES.read_text())
     for rule in (rule for group in content["groups"] for rule in group["rules"]):
         rule["expr"] = recorded.sub(
             lambda found: f"{found[1]} offset {seconds + 60 * int(found[2] or 0)}s", rule["expr"]
@@ -142,11 +144,11 @@ def lagging_rules(folder, seconds):
     return path
 
 
-def check_rules(promtool, folder, interval, series, checks, rules=ROOT / "rules/hang.rules.yml"):
+def check_rules(promtool, folder, interval, series, checks, rules=HANG_RULES, order=GROUPS):
     test = {
         "rule_files": [str(rules)],
         "evaluation_interval": f"{interval}s",
-        "group_eval_order": ["hang-exporter-watchers", "hang-exporter"],
+        "group_eval_order": order,
         "tests": [{"interval": f"{interval}s", "input_series": series, "promql_expr_test": checks}],
     }
     (path := folder / "test.yml").write_text(yaml.dump(test, Dumper=yaml.CSafeDumper, width=-1))

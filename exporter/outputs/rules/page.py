@@ -18,8 +18,8 @@ NAMED_RANK = Record(
        + on ($job, cause) group_left () count by ($job, cause) (hang:rank:suspect)
        + on ($job) group_left ($scheduler)
          0 * topk by ($job) (1, pytorch_rank_heartbeat_seconds unless on ($watcher) hang:watcher:gone)
-       # A suspended job gets none, and others wait a little for a suspect's line.
-       and on ($job) hang:state:ranks{state!~"stopped|dead|finished"}
+       # A suspended or restarting job gets none, and others wait a little for a suspect's line.
+       and on ($job) (hang:state:ranks{state!~"stopped|dead|finished"} unless on ($job) hang:job:restarting)
        and on ($job) (hang:job:stalled_seconds >= $site_seconds
          or hang:rank:suspect{state=~"dead|finished|silent"}
          or hang:rank:suspect and on ($job, rank) hang:rank:site{site!=""})))
@@ -35,7 +35,7 @@ NAMED_RANK = Record(
 # Where results lag, the alert outlasts the verdict, and then reads the last one.
 _NAMED = """
     {{- THIS_JOB -}}
-    {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[1m])" $job -}}"""
+    {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[3m])" $job -}}"""
 # Labels sort as text, so `order` is the rank's number with zeros in front.
 _IN_ORDER = (
     _NAMED
@@ -60,13 +60,14 @@ _WHAT_IT_DOES = """
 _WHERE = """
     {{- with $it.site }} at {{ reReplaceAll "(?s).*/" "" . | AS_TEXT }}{{ end }}{{ with $it.function }} in {{ . | AS_TEXT }}(){{ end -}}
     {{- if and (gt $first.Value 1.0) (ne $it.cause "transport") }} (one of {{ printf "%.0f" $first.Value }} culprits){{ end -}}"""
+# The largest set of waiters. The sorting makes every engine break a tie in the same way.
 _WHO_WAITS = """
     {{- $others := $job }}{{ $call := "op" -}}
     {{- if eq $it.cause "mismatch" }}{{ $others = printf "%s, group=%q, seq=%q, signature!=%q" $job $it.group $it.seq $it.signature }}{{ $call = "signature" }}{{ end -}}
-    {{- range printf "topk(1, hang:wait:ranks{%s})" $others | query -}}
+    {{- with printf "hang:wait:ranks{%s} == on () group_left () max(hang:wait:ranks{%[1]s})" $others | query }}{{ with sortByLabel "signature" . | sortByLabel "seq" | sortByLabel "group" | first -}}
       ; {{ printf "%.0f" .Value }} {{ if eq .Value 1.0 }}rank waits{{ else }}ranks wait{{ end }} in {{ label $call . | AS_TEXT }}
       {{- if match "^[1-9]" .Labels.seq }} #{{ .Labels.seq }}{{ end }} of {{ .Labels.group | AS_TEXT }}
-    {{- end -}}"""
+    {{- end }}{{ end -}}"""
 _HOW_LONG = """
     {{- range printf "last_over_time(hang:job:stalled_seconds{%s}[6m])" $job | query }}. No progress for {{ printf "%.0f" .Value | humanizeDuration }}{{ end }}."""
 _ADVICE = """

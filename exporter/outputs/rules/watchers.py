@@ -106,6 +106,15 @@ _JOBS = (
         """,
     ),
     Record(
+        "hang:job:restarting",
+        """A watcher has just appeared. Until its heartbeat moves, the lingering series of the one
+        that it replaces would pass for the job.""",
+        """
+        min by ($job) (hang:watcher:unheard_seconds and hang:watcher:gone)
+        <= 2 * min by ($job) (hang:watcher:interval_seconds)
+        """,
+    ),
+    Record(
         "hang:rank:silent",
         """Ranks whose watcher stopped while the job's others kept reporting, which rules out an
         outage of monitoring. The value is how long it will have been by its next report.""",
@@ -122,9 +131,10 @@ _JOBS = (
     ),
     Record(
         "hang:rank:silent",
-        "The rules look back 6 minutes. Beyond that, a rank stays silent until the job is whole.",
+        """The rules look back 6 minutes. Beyond that, a rank stays silent, for longer than any
+        limit, until the job is whole.""",
         """
-        max by ($rank, host) (hang:rank:silent > 240) * Inf
+        clamp_min(max by ($rank, host) (hang:rank:silent > 240), 365 * 86400)
         and on ($job) hang:watcher:live
         unless on ($job) (hang:state:ranks unless on ($job) hang:job:missing_ranks)
         """,
