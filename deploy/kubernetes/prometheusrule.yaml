@@ -274,7 +274,9 @@ spec:
             min by (run, world) (hang:rank:waiting) >= clamp_min(hang:job:overlap_seconds, 3.5)
             and sum by (run, world) (hang:state:ranks)
               >= max by (run, world) (pytorch_world_size unless on (run, world, attempt, instance) hang:watcher:gone)
-            unless on (run, world) hang:state:ranks{state=~"running|idle|busy|gil_held"}
+            unless on (run, world) (hang:state:ranks{state=~"running|idle|busy|gil_held"}
+              # VictoriaMetrics shows a rank's new series later than the count that includes it.
+              or hang:state:ranks{state="waiting"} > on (run, world) count by (run, world) (hang:rank:waiting))
 
         # Step 3, the suspects of each cause that is due. Different calls at one position.
         - record: hang:rank:suspect

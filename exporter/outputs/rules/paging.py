@@ -175,7 +175,9 @@ _WAITS = (
         f"""
         min by ($job) (hang:rank:waiting) >= clamp_min(hang:job:overlap_seconds, $proof_seconds)
         and {_WHOLE}
-        unless on ($job) hang:state:ranks{{state=~"running|idle|busy|gil_held"}}
+        unless on ($job) (hang:state:ranks{{state=~"running|idle|busy|gil_held"}}
+          # VictoriaMetrics shows a rank's new series later than the count that includes it.
+          or hang:state:ranks{{state="waiting"}} > on ($job) count by ($job) (hang:rank:waiting))
         """,
     ),
 )
