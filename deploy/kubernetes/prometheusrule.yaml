@@ -54,7 +54,7 @@ spec:
             time() - max by (run, world, attempt, instance, host) (last_over_time(pytorch_rank_heartbeat_seconds[6m]))
             - min_over_time(hang:watcher:clock_offset_seconds[6m])
             > 2 * hang:watcher:interval_seconds + 10
-            or max by (run, world, attempt, instance, host) (pytorch_rank_heartbeat_seconds)
+            or max by (run, world, attempt, instance, host) (last_over_time(pytorch_rank_heartbeat_seconds[6m]))
                == min by (run, world, attempt, instance, host) (min_over_time(pytorch_rank_heartbeat_seconds[6m]))
 
         # The others, with the age of their last report.
@@ -361,6 +361,9 @@ spec:
             and on (run, world) (hang:job:overdue
               or min by (run, world) (hang:rank:silent) >= on (run, world) hang:job:past_limit{limit="idle"}
               or hang:rank:silent and on (run, world) hang:job:past_limit{limit="busy"})
+            # A scrape may have landed since the steps above, with progress and a new `can_stall`.
+            and on (run, world) hang:job:stalled_seconds <= min by (run, world) (pytorch_rank_stalled_seconds unless on (run, world, attempt, instance) hang:watcher:gone
+                unless on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"dead|finished"})
             unless on (run, world) (hang:state:ranks{state=~"running|waiting"} or pytorch_rank_can_stall == 0
               and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"})
 

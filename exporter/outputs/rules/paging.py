@@ -265,6 +265,8 @@ _SUSPECTS = (
         f"""
         hang:rank:quiet_seconds{{state=~"idle|busy|gil_held|stopped"}}
         and on ($job) {_OVERDUE_OR_SILENT}
+        # A scrape may have landed since the steps above, with progress and a new `can_stall`.
+        and on ($job) hang:job:stalled_seconds <= {_STALLED}
         unless on ($job) (hang:state:ranks{{state=~"running|waiting"}} or pytorch_rank_can_stall == 0
           and on ($rank) hang:rank:quiet_seconds{{state=~"idle|busy|gil_held|stopped"}})
         """,

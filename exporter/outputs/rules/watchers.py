@@ -47,7 +47,7 @@ _HEARTBEATS = (
         f"""
         {_UNHEARD}
         > 2 * hang:watcher:interval_seconds + $grace_seconds
-        or max by ($watcher) (pytorch_rank_heartbeat_seconds)
+        or max by ($watcher) (last_over_time(pytorch_rank_heartbeat_seconds[6m]))
            == min by ($watcher) (min_over_time(pytorch_rank_heartbeat_seconds[6m]))
         """,
     ),
