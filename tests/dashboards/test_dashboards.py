@@ -149,8 +149,8 @@ def cluster():
 
 
 def lasting_pages(prometheus):
-    page = 'ALERTS{alertname="TrainingHung", alertstate="firing"}'
-    return len(prometheus.query(f"count_over_time({page}[5m]) >= 4"))
+    """The dashboards count from `hang:job:hung`, which follows the page by up to an interval."""
+    return len(prometheus.query("count_over_time(hang:job:hung[5m]) >= 4"))
 
 
 def test_a_large_hung_job_reads_right_and_draws_few_lines(tmp_path):
