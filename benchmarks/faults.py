@@ -86,6 +86,7 @@ def start(plan, model):
     for rank in range(plan["size"] + plan["kind"].endswith("engine")):
         if (pid := os.fork()) == 0:
             os.setpgid(0, pids[0] if pids else 0)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
             log = os.open(Path(plan["folder"], "output"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             os.dup2(log, 1)
             os.dup2(log, 2)
@@ -204,6 +205,7 @@ def main():
             sys.executable, sys.orig_argv, os.environ | nccl.environment(tempfile.gettempdir())
         )
     torch.set_num_threads(1)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the running jobs are ended
     choose = random.Random(options.seed)
     kinds = [choose.choice(sorted(HANGS)) for _ in range(options.hangs)]
     kinds += [choose.choice(PAUSES) for _ in range(options.healthy)]
