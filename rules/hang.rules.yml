@@ -208,7 +208,12 @@ groups:
             or (hang:rank:quiet_seconds{state=~"dead|stopped"} and on (run, world) hang:state:ranks{state="waiting"})
             or (hang:rank:quiet_seconds{state!~"running|waiting"} and on (run, world) hang:rank:waiting{seq="0"})
             or (hang:rank:quiet_seconds{state=~"idle|busy|gil_held"}
-              and on (run, world) hang:rank:waiting{seq="-1", partial="1"}))
+              and on (run, world) hang:rank:waiting{seq="-1", partial="1"})
+            # A rank in the store waits for any that could set its key.
+            or (hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
+              and on (run, world) hang:rank:site{in_store="1"} unless on (run, world, rank) hang:rank:site{in_store="1"}))
+          unless on (run, world, rank) (hang:rank:site{in_store="1"} and on (run, world) (hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
+              and on (run, world) hang:rank:site{in_store="1"} unless on (run, world, rank) hang:rank:site{in_store="1"}))
 
       # Ranks whose device is still in a collective that half of their group has finished.
       - record: hang:rank:awaited
@@ -340,7 +345,9 @@ groups:
              or hang:rank:awaited unless on (run, world) hang:rank:awaited{state!="waiting"}
              or max without (since) (hang:rank:silent) unless on (run, world) hang:rank:awaited
              or hang:rank:quiet_seconds{state!~"running|waiting"} unless on (run, world) (hang:rank:awaited or hang:rank:silent or hang:pair:ranks == 2))
-            and on (run, world) hang:wait:ranks
+            and on (run, world) (hang:wait:ranks or (hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
+              and on (run, world) hang:rank:site{in_store="1"} unless on (run, world, rank) hang:rank:site{in_store="1"}) unless on (run, world) (hang:state:ranks{state=~"running|waiting"} or pytorch_rank_can_stall == 0
+            and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}))
             and on (run, world) (hang:job:overdue
             or min by (run, world) (hang:rank:silent) >= on (run, world) hang:job:past_limit{limit="idle"}
             or hang:rank:silent and on (run, world) hang:job:past_limit{limit="busy"}))
@@ -358,6 +365,8 @@ groups:
               unless on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"dead|finished"})
           unless on (run, world) (hang:state:ranks{state=~"running|waiting"} or pytorch_rank_can_stall == 0
             and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"})
+          unless on (run, world) (hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
+              and on (run, world) hang:rank:site{in_store="1"} unless on (run, world, rank) hang:rank:site{in_store="1"})
 
       # Step 4, the verdict: the ranks that the page names. The value is their number in all.
       - record: hang:job:named_rank
@@ -380,7 +389,7 @@ groups:
                or hang:rank:suspect{state=~"dead|finished|silent"}
                or hang:rank:suspect and on (run, world, rank) hang:rank:site{site!=""})))
           # Each rank gets its newest line.
-          + on (run, world, rank) group_left (site, function, trace_id) 0 * topk by (run, world, rank) (1,
+          + on (run, world, rank) group_left (site, function, trace_id, worker, waits_for) 0 * topk by (run, world, rank) (1,
             hang:rank:site or hang:job:named_rank or 0 * hang:rank:suspect)
           # It ends when the job is gone or is torn down.
           and on (run, world) hang:watcher:live
@@ -411,6 +420,7 @@ groups:
             {{- else if eq $it.state "waiting" }}{{ $who }} has not finished a collective that its peers have
             {{- else }}{{ $who }} is {{ $it.state }}{{ end -}}
             {{- with $it.site }} at {{ reReplaceAll "(?s).*/" "" . | reReplaceAll $unsafe "?$1" }}{{ end }}{{ with $it.function }} in {{ . | reReplaceAll $unsafe "?$1" }}(){{ end -}}
+            {{- with $it.worker }}, where {{ . | reReplaceAll $unsafe "?$1" }} is at work{{ else }}{{ with $it.waits_for }}, waiting for {{ . | reReplaceAll $unsafe "?$1" }}{{ end }}{{ end -}}
             {{- if and (gt $first.Value 1.0) (ne $it.cause "transport") }} (one of {{ printf "%.0f" $first.Value }} culprits){{ end -}}
             {{- $others := $job }}{{ $call := "op" -}}
             {{- if eq $it.cause "mismatch" }}{{ $others = printf "%s, group=%q, seq=%q, signature!=%q" $job $it.group $it.seq $it.signature }}{{ $call = "signature" }}{{ end -}}

@@ -26,6 +26,24 @@ groups:
             {{- end -}}
           runbook_url: "rules/runbooks/TrainingWaitingOnBusyRank.md"
 
+      # For longer than the idle limit, a rank has had no answer from something outside the job.
+      - alert: TrainingWaitingOnService
+        labels: {"severity": "warning"}
+        expr: |-
+          hang:job:stalled_seconds >= min by (run, world) (
+            pytorch_rank_warn_limit_seconds <= pytorch_rank_quiet_seconds
+            and on (run, world, attempt, instance, rank) hang:rank:site{waits_for!=""})
+          unless on (run, world) (hang:job:named_rank or pytorch_rank_ending == 1 unless on (run, world, attempt, instance) hang:watcher:gone)
+        annotations:
+          summary: >-
+            {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
+            {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
+            {{- range printf "topk(1, hang:rank:site{%s, waits_for!=''})" $job | query -}}
+              Rank {{ .Labels.rank }} waits for {{ .Labels.waits_for | reReplaceAll $unsafe "?$1" }}
+              {{- with .Labels.site }} at {{ reReplaceAll "(?s).*/" "" . | reReplaceAll $unsafe "?$1" }}{{ end -}}
+            {{- end }}. No progress for {{ printf "%.0f" $value | humanizeDuration }}.
+          runbook_url: "rules/runbooks/TrainingWaitingOnService.md"
+
       # Rank 0 stands for its world in the rules about steps.
       - record: hang:job:step
         expr: |-

@@ -216,7 +216,12 @@ spec:
               or (hang:rank:quiet_seconds{state=~"dead|stopped"} and on (run, world) hang:state:ranks{state="waiting"})
               or (hang:rank:quiet_seconds{state!~"running|waiting"} and on (run, world) hang:rank:waiting{seq="0"})
               or (hang:rank:quiet_seconds{state=~"idle|busy|gil_held"}
-                and on (run, world) hang:rank:waiting{seq="-1", partial="1"}))
+                and on (run, world) hang:rank:waiting{seq="-1", partial="1"})
+              # A rank in the store waits for any that could set its key.
+              or (hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
+                and on (run, world) hang:rank:site{in_store="1"} unless on (run, world, rank) hang:rank:site{in_store="1"}))
+            unless on (run, world, rank) (hang:rank:site{in_store="1"} and on (run, world) (hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
+                and on (run, world) hang:rank:site{in_store="1"} unless on (run, world, rank) hang:rank:site{in_store="1"}))
 
         # Ranks whose device is still in a collective that half of their group has finished.
         - record: hang:rank:awaited
@@ -348,7 +353,9 @@ spec:
                or hang:rank:awaited unless on (run, world) hang:rank:awaited{state!="waiting"}
                or max without (since) (hang:rank:silent) unless on (run, world) hang:rank:awaited
                or hang:rank:quiet_seconds{state!~"running|waiting"} unless on (run, world) (hang:rank:awaited or hang:rank:silent or hang:pair:ranks == 2))
-              and on (run, world) hang:wait:ranks
+              and on (run, world) (hang:wait:ranks or (hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
+                and on (run, world) hang:rank:site{in_store="1"} unless on (run, world, rank) hang:rank:site{in_store="1"}) unless on (run, world) (hang:state:ranks{state=~"running|waiting"} or pytorch_rank_can_stall == 0
+              and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}))
               and on (run, world) (hang:job:overdue
               or min by (run, world) (hang:rank:silent) >= on (run, world) hang:job:past_limit{limit="idle"}
               or hang:rank:silent and on (run, world) hang:job:past_limit{limit="busy"}))
@@ -366,6 +373,8 @@ spec:
                 unless on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"dead|finished"})
             unless on (run, world) (hang:state:ranks{state=~"running|waiting"} or pytorch_rank_can_stall == 0
               and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"})
+            unless on (run, world) (hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
+                and on (run, world) hang:rank:site{in_store="1"} unless on (run, world, rank) hang:rank:site{in_store="1"})
 
         # Step 4, the verdict: the ranks that the page names. The value is their number in all.
         - record: hang:job:named_rank
@@ -388,7 +397,7 @@ spec:
                  or hang:rank:suspect{state=~"dead|finished|silent"}
                  or hang:rank:suspect and on (run, world, rank) hang:rank:site{site!=""})))
             # Each rank gets its newest line.
-            + on (run, world, rank) group_left (site, function, trace_id) 0 * topk by (run, world, rank) (1,
+            + on (run, world, rank) group_left (site, function, trace_id, worker, waits_for) 0 * topk by (run, world, rank) (1,
               hang:rank:site or hang:job:named_rank or 0 * hang:rank:suspect)
             # It ends when the job is gone or is torn down.
             and on (run, world) hang:watcher:live
@@ -419,6 +428,7 @@ spec:
               {{- else if eq $it.state "waiting" }}{{ $who }} has not finished a collective that its peers have
               {{- else }}{{ $who }} is {{ $it.state }}{{ end -}}
               {{- with $it.site }} at {{ reReplaceAll "(?s).*/" "" . | reReplaceAll $unsafe "?$1" }}{{ end }}{{ with $it.function }} in {{ . | reReplaceAll $unsafe "?$1" }}(){{ end -}}
+              {{- with $it.worker }}, where {{ . | reReplaceAll $unsafe "?$1" }} is at work{{ else }}{{ with $it.waits_for }}, waiting for {{ . | reReplaceAll $unsafe "?$1" }}{{ end }}{{ end -}}
               {{- if and (gt $first.Value 1.0) (ne $it.cause "transport") }} (one of {{ printf "%.0f" $first.Value }} culprits){{ end -}}
               {{- $others := $job }}{{ $call := "op" -}}
               {{- if eq $it.cause "mismatch" }}{{ $others = printf "%s, group=%q, seq=%q, signature!=%q" $job $it.group $it.seq $it.signature }}{{ $call = "signature" }}{{ end -}}
@@ -493,6 +503,24 @@ spec:
               Their collective times out in {{ printf "%.0f" .Value | humanizeDuration }}.
               {{- end -}}
             runbook_url: "rules/runbooks/TrainingWaitingOnBusyRank.md"
+
+        # For longer than the idle limit, a rank has had no answer from something outside the job.
+        - alert: TrainingWaitingOnService
+          labels: {"severity": "warning"}
+          expr: |-
+            hang:job:stalled_seconds >= min by (run, world) (
+              pytorch_rank_warn_limit_seconds <= pytorch_rank_quiet_seconds
+              and on (run, world, attempt, instance, rank) hang:rank:site{waits_for!=""})
+            unless on (run, world) (hang:job:named_rank or pytorch_rank_ending == 1 unless on (run, world, attempt, instance) hang:watcher:gone)
+          annotations:
+            summary: >-
+              {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
+              {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
+              {{- range printf "topk(1, hang:rank:site{%s, waits_for!=''})" $job | query -}}
+                Rank {{ .Labels.rank }} waits for {{ .Labels.waits_for | reReplaceAll $unsafe "?$1" }}
+                {{- with .Labels.site }} at {{ reReplaceAll "(?s).*/" "" . | reReplaceAll $unsafe "?$1" }}{{ end -}}
+              {{- end }}. No progress for {{ printf "%.0f" $value | humanizeDuration }}.
+            runbook_url: "rules/runbooks/TrainingWaitingOnService.md"
 
         # Rank 0 stands for its world in the rules about steps.
         - record: hang:job:step

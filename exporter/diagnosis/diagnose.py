@@ -104,8 +104,9 @@ class _World:
     def absent(self) -> Finding | None:
         if not (culprits := roots(self.waits, self.ranks)):
             return None
-        if askers := {number for number in culprits if self.ranks[number].in_store}:
-            culprits = culprits - askers or self._could_set_a_key() or culprits
+        askers = {rank.rank for rank in self.live if rank.in_store}
+        if askers and (others := self._could_set_a_key()):
+            culprits = culprits - askers | others
         proven = {number for number in culprits if not self._can_act(number)}
         culprits = proven or culprits
         needed = culprits | askers

@@ -69,10 +69,13 @@ QUIET = _define(
     "pytorch_rank_quiet_seconds", "gauge", "Time since it progressed, worked or changed its wait."
 )
 IDLE_LIMIT = _define("pytorch_rank_idle_limit_seconds", "gauge", "The idle limit now in force.")
+WARN_LIMIT = _define(
+    "pytorch_rank_warn_limit_seconds", "gauge", "The idle limit that a remote wait has replaced."
+)
 BUSY_LIMIT = _define("pytorch_rank_busy_limit_seconds", "gauge", "The busy limit now in force.")
 COMPUTING = _define("pytorch_rank_computing", "gauge", "1 if it waits but may also be working.")
 CAN_STALL = _define(
-    "pytorch_rank_can_stall", "gauge", "1 if it has made steps and has not lately idled by design."
+    "pytorch_rank_can_stall", "gauge", "1 if it is past its start-up and is not idle by design."
 )
 ENDING = _define("pytorch_rank_ending", "gauge", "1 while its job is being torn down.")
 PHASE = _define("pytorch_rank_phase", "gauge", "The phase it is in. The value is the heartbeat.")
@@ -151,7 +154,7 @@ def _is_needed(point: _Point, rank: Rank, first: bool, said: set[tuple[object, .
     if metric in (BUSY_LIMIT, TIME_LEFT):
         return first or bool(rank.phase)
     if not rank.waits:
-        return metric in (GROUP_POSITION, SITE)
+        return metric in (GROUP_POSITION, SITE, WARN_LIMIT)
     if metric is GROUP_POSITION:
         return _stands_for_its_group(rank.rank, rank.groups[labels["group"]])
     wait = rank.waits[0]
@@ -215,8 +218,13 @@ def _stall(rank: Rank, heartbeat: float) -> Iterator[_Point]:
             ]
             position = min(unfinished) - 1 if unfinished else group.position
             yield GROUP_POSITION, {"group": group.name}, position
-    if rank.site or rank.trace_id:
-        labels = {"site": rank.site, "function": rank.function, "trace_id": rank.trace_id}
+    if rank.warn_limit is not None:
+        yield WARN_LIMIT, {}, rank.warn_limit
+    labels = {
+        "site": rank.site, "function": rank.function, "trace_id": rank.trace_id,
+        "worker": rank.worker, "waits_for": rank.waits_for, "in_store": "1" * rank.in_store,
+    }  # fmt: skip
+    if any(labels.values()):
         yield SITE, labels, heartbeat
 
 

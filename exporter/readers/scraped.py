@@ -128,6 +128,8 @@ def _fill(rank: Rank, samples: list[Sample]) -> None:
     rank.host, rank.attempt = state.get("host", ""), int(state.get("attempt", 0))
     rank.state = next((each for each in get_args(State) if each == state.get("state")), "running")
     rank.site, rank.trace_id = site.get("site", ""), site.get("trace_id", "")
+    rank.worker, rank.waits_for = site.get("worker", ""), site.get("waits_for", "")
+    rank.in_store = "in_store" in site
     rank.phase = phase.get("phase", "")
     issued, completed = by_group[metrics.ISSUED.name], by_group[metrics.COMPLETED.name]
     finished = by_group[metrics.GROUP_POSITION.name]

@@ -42,6 +42,10 @@ TWISTS = (
     ("wrong_op", "others_busy"),
     ("idle", "all_idle"),
     ("idle", "all_busy"),
+    ("idle", "remote"),
+    ("idle", "one_in_store"),
+    ("idle", "rest_in_store"),
+    ("idle", "all_in_store"),
 )
 
 LOST = ("default_pg", "the collective before this ends only on the peers", None)
@@ -141,6 +145,12 @@ def vary(chance, nodes, twist):
         odd = next(each.doing for each in waiting if each.doing.op == "all_gather")
         for each in waiting:
             each.doing = each.doing if each.doing.group == odd.group else "busy"
+    elif twist == "remote":
+        (idle,) = [each for each in spells if each.doing == "idle"]
+        idle.facts |= {"waits_for": "a reply", "warn_limit": 90, "idle_limit": 330}
+    elif twist and twist.endswith("in_store"):
+        for each in {"one": [chance.choice(waiting)], "res": waiting, "all": spells}[twist[:3]]:
+            each.doing, each.facts["in_store"] = "idle", True
     elif twist in ("all_idle", "all_busy"):
         for each in spells:
             each.doing = twist.removeprefix("all_")

@@ -9,16 +9,16 @@ from tests.support.job import SCENARIOS, Job
 from tests.support.monitoring import Monitoring
 
 
-def scenarios(kind):
-    paths = sorted((SCENARIOS / kind).glob("*.py"))
-    return [pytest.param(check.Scenario.load(path), id=path.stem) for path in paths]
+def scenarios(hanging):
+    found = map(check.Scenario.load, sorted(SCENARIOS.glob("*/*.py")))
+    return [pytest.param(each, id=each.path.stem) for each in found if bool(each.expect) == hanging]
 
 
 def job_of(scenario, folder):
     return Job(folder, scenario.path, scenario.ranks, scenario.launcher, check.LIMITS)
 
 
-@pytest.mark.parametrize("scenario", scenarios("hangs"))
+@pytest.mark.parametrize("scenario", scenarios(hanging=True))
 def test_a_hang_is_one_incident_and_one_page_that_agree(tmp_path, scenario):
     job, hangs = job_of(scenario, tmp_path), len(scenario.expect)
     with Monitoring(tmp_path, job.port) as monitoring, job:
@@ -48,7 +48,7 @@ def test_a_hang_is_one_incident_and_one_page_that_agree(tmp_path, scenario):
         assert page["received_at"] >= faults[0] + earliest
 
 
-@pytest.mark.parametrize("scenario", scenarios("healthy"))
+@pytest.mark.parametrize("scenario", scenarios(hanging=False))
 def test_a_healthy_job_has_no_incident_and_no_page(tmp_path, scenario):
     job = job_of(scenario, tmp_path)
     with Monitoring(tmp_path, job.port) as monitoring, job:

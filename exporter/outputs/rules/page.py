@@ -24,7 +24,7 @@ NAMED_RANK = Record(
          or hang:rank:suspect{state=~"dead|finished|silent"}
          or hang:rank:suspect and on ($job, rank) hang:rank:site{site!=""})))
     # Each rank gets its newest line.
-    + on ($job, rank) group_left (site, function, trace_id) 0 * topk by ($job, rank) (1,
+    + on ($job, rank) group_left (site, function, trace_id, worker, waits_for) 0 * topk by ($job, rank) (1,
       hang:rank:site or hang:job:named_rank or 0 * hang:rank:suspect)
     # It ends when the job is gone or is torn down.
     and on ($job) hang:watcher:live
@@ -59,6 +59,7 @@ _WHAT_IT_DOES = """
     {{- else }}{{ $who }} is {{ $it.state }}{{ end -}}"""
 _WHERE = """
     {{- with $it.site }} at {{ reReplaceAll "(?s).*/" "" . | AS_TEXT }}{{ end }}{{ with $it.function }} in {{ . | AS_TEXT }}(){{ end -}}
+    {{- with $it.worker }}, where {{ . | AS_TEXT }} is at work{{ else }}{{ with $it.waits_for }}, waiting for {{ . | AS_TEXT }}{{ end }}{{ end -}}
     {{- if and (gt $first.Value 1.0) (ne $it.cause "transport") }} (one of {{ printf "%.0f" $first.Value }} culprits){{ end -}}"""
 # The largest set of waiters. The sorting makes every engine break a tie in the same way.
 _WHO_WAITS = """

@@ -28,6 +28,12 @@ _OVERDUE_OR_SILENT = """(hang:job:overdue
           or min by ($job) (hang:rank:silent) >= on ($job) hang:job:past_limit{limit="idle"}
           or hang:rank:silent and on ($job) hang:job:past_limit{limit="busy"})"""
 
+_IN_STORE = 'hang:rank:site{in_store="1"}'
+_COULD_SET_A_KEY = f"""(hang:rank:quiet_seconds{{state=~"idle|busy|gil_held|stopped"}}
+            and on ($job) {_IN_STORE} unless on ($job, rank) {_IN_STORE})"""
+_NOT_STALLED = """(hang:state:ranks{state=~"running|waiting"} or pytorch_rank_can_stall == 0
+          and on ($rank) hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"})"""
+
 _FACTS = (
     Record(
         "hang:rank:quiet_seconds",
@@ -96,23 +102,26 @@ _WAITS = (
     Record(
         "hang:rank:awaited",
         "Ranks that wait for nobody while somebody waits for them.",
-        """
+        f"""
         $paused and on ($job, rank) (
           # It is behind in a group,
           (pytorch_group_position and on ($rank) $paused)
             < on ($job, group) group_left () max by ($job, group) (
-              pytorch_rank_pending_position and on ($rank, group) hang:rank:waiting{seq!="-1"})
+              pytorch_rank_pending_position and on ($rank, group) hang:rank:waiting{{seq!="-1"}})
           # or has left the world's group,
-          or ($paused and on ($job) hang:rank:waiting{group="default_pg", seq!="-1"}
-            unless on ($rank) pytorch_group_position{group="default_pg"})
+          or ($paused and on ($job) hang:rank:waiting{{group="default_pg", seq!="-1"}}
+            unless on ($rank) pytorch_group_position{{group="default_pg"}})
           # or is the peer of a send or recv,
           or (label_replace($paused, "peer", "$1", "rank", "(.*)")
-            and on ($job, peer) hang:rank:waiting{peer!=""})
+            and on ($job, peer) hang:rank:waiting{{peer!=""}})
           # or may be what ends any wait, a group's set-up, or a transfer with no one peer.
-          or (hang:rank:quiet_seconds{state=~"dead|stopped"} and on ($job) hang:state:ranks{state="waiting"})
-          or ($paused and on ($job) hang:rank:waiting{seq="0"})
-          or (hang:rank:quiet_seconds{state=~"idle|busy|gil_held"}
-            and on ($job) hang:rank:waiting{seq="-1", partial="1"}))
+          or (hang:rank:quiet_seconds{{state=~"dead|stopped"}} and on ($job) hang:state:ranks{{state="waiting"}})
+          or ($paused and on ($job) hang:rank:waiting{{seq="0"}})
+          or (hang:rank:quiet_seconds{{state=~"idle|busy|gil_held"}}
+            and on ($job) hang:rank:waiting{{seq="-1", partial="1"}})
+          # A rank in the store waits for any that could set its key.
+          or {_COULD_SET_A_KEY})
+        unless on ($job, rank) ({_IN_STORE} and on ($job) {_COULD_SET_A_KEY})
         """,
     ),
     Record(
@@ -254,7 +263,7 @@ _SUSPECTS = (
            or hang:rank:awaited unless on ($job) hang:rank:awaited{{state!="waiting"}}
            or max without (since) (hang:rank:silent) unless on ($job) hang:rank:awaited
            or $paused unless on ($job) (hang:rank:awaited or hang:rank:silent or hang:pair:ranks == 2))
-          and on ($job) hang:wait:ranks
+          and on ($job) (hang:wait:ranks or {_COULD_SET_A_KEY} unless on ($job) {_NOT_STALLED})
           and on ($job) {_OVERDUE_OR_SILENT})
         """,
         {"cause": "absent"},
@@ -267,8 +276,8 @@ _SUSPECTS = (
         and on ($job) {_OVERDUE_OR_SILENT}
         # A scrape may have landed since the steps above, with progress and a new `can_stall`.
         and on ($job) hang:job:stalled_seconds <= {_STALLED}
-        unless on ($job) (hang:state:ranks{{state=~"running|waiting"}} or pytorch_rank_can_stall == 0
-          and on ($rank) hang:rank:quiet_seconds{{state=~"idle|busy|gil_held|stopped"}})
+        unless on ($job) {_NOT_STALLED}
+        unless on ($job) {_COULD_SET_A_KEY}
         """,
         {"cause": "stalled"},
     ),

@@ -29,6 +29,26 @@ _WAITING_ON_BUSY_RANK = Alert(
     },
 )
 
+_WAITING_ON_SERVICE = Alert(
+    "TrainingWaitingOnService",
+    "For longer than the idle limit, a rank has had no answer from something outside the job.",
+    """
+    hang:job:stalled_seconds >= min by ($job) (
+      pytorch_rank_warn_limit_seconds <= pytorch_rank_quiet_seconds
+      and on ($rank) hang:rank:site{waits_for!=""})
+    unless on ($job) (hang:job:named_rank or pytorch_rank_ending == 1 $unless_gone)
+    """,
+    {
+        "summary": """
+        {{- THIS_JOB -}}
+        {{- range printf "topk(1, hang:rank:site{%s, waits_for!=''})" $job | query -}}
+          Rank {{ .Labels.rank }} waits for {{ .Labels.waits_for | AS_TEXT }}
+          {{- with .Labels.site }} at {{ reReplaceAll "(?s).*/" "" . | AS_TEXT }}{{ end -}}
+        {{- end }}. No progress for {{ printf "%.0f" $value | humanizeDuration }}.
+        """
+    },
+)
+
 _SPEED = (
     Record(
         "hang:job:step",
@@ -193,7 +213,7 @@ _DUMPS = (
 GROUP = Group(
     "hang-exporter-warnings",
     "Alerts that warn and never page. They build on the live ranks of hang.rules.yml.",
-    (_WAITING_ON_BUSY_RANK, *_SPEED, *_RESTARTS, _DEGRADED),
+    (_WAITING_ON_BUSY_RANK, _WAITING_ON_SERVICE, *_SPEED, *_RESTARTS, _DEGRADED),
 )
 SLOW_GROUP = Group(
     "hang-exporter-slow-warnings",

@@ -176,7 +176,7 @@ class Tracker:
         rank.dead_threads = self.reader.dead_threads()
         if self.state == "busy":
             rank.worker = "its GPU" if self.gpu_works else self._effort.worker
-        if self.state in ("idle", "busy", "gil_held"):
+        if self.state in ("idle", "busy", "gil_held") and not self.resting:
             rank.in_store = self.state == "idle" and self.training.is_in(board.IN_STORE_AT)
             # It stays for a while: a wait that has ended, or pauses to retry, leaves a long quiet.
             if now - remote.seen_at < self.reader.settings.idle_limit:
