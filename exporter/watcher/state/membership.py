@@ -81,7 +81,8 @@ class Membership:
             self.worlds[key].size = size
         for key, world in self.worlds.items():
             for number, tracker in places[key].items():
-                if world.trackers.get(number) is not tracker and (key.run, number) in self._steps:
+                # The board from before torch is replaced before the first step.
+                if not tracker.reader.facts.before_torch_since and (key.run, number) in self._steps:
                     before = self._steps.pop((key.run, number))
                     tracker.step_before_restart, tracker.carried_step_backs = before
             world.trackers = places[key]
