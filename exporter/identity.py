@@ -12,7 +12,10 @@ from urllib.parse import parse_qs, urlsplit
 # Set by us for child processes.
 INSIDE_RANK = "_HANG_EXPORTER_INSIDE_RANK"  # a rank's helpers inherit RANK but are not ranks
 BEFORE_TORCH = "_HANG_EXPORTER_BEFORE_TORCH"  # the same, of a process that may become a rank
+RAY_RUN = "_HANG_EXPORTER_RAY_RUN"  # the name of a Ray job whose driver we watch
 WATCHER_KEY = "_HANG_EXPORTER_WATCHER"  # the watcher that `run` has started already
+
+DRIVER_WORLD = "driver"  # of a Ray job
 
 _NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 _LAUNCHERS = re.compile(
@@ -99,6 +102,8 @@ def scheduler(environ: Environ) -> dict[str, str]:
 
 def run_name(environ: Environ, rendezvous: Rendezvous | None, origin: int) -> str:
     """Equal on all nodes of a job, and different for two jobs."""
+    if ray_run := environ.get(RAY_RUN):
+        return ray_run
     known = scheduler(environ)
     if run_id := _torchrun_id(environ):
         # People reuse ids such as 0 or 123, so the scheduler's name for the job comes first.
@@ -120,7 +125,7 @@ def watcher_key(
     """Equal for the ranks of one job on this node, as far as can be told so far."""
     if shared := environ.get(WATCHER_KEY):
         return shared
-    if run:
+    if run := run or environ.get(RAY_RUN):
         return digest(f"run {run}")
     if run_id := _torchrun_id(environ):
         return digest(f"torchrun {run_id} {_launcher_folder(environ)}")

@@ -347,7 +347,9 @@ groups:
              or hang:rank:quiet_seconds{state!~"running|waiting"} unless on (run, world) (hang:rank:awaited or hang:rank:silent or hang:pair:ranks == 2))
             and on (run, world) (hang:wait:ranks or (hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
               and on (run, world) hang:rank:site{in_store="1"} unless on (run, world, rank) hang:rank:site{in_store="1"}) unless on (run, world) (hang:state:ranks{state=~"running|waiting"} or pytorch_rank_can_stall == 0
-            and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}))
+            and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
+            unless on (run, world, attempt, instance, rank) (pytorch_rank_bystander unless
+              pytorch_rank_bystander < on (run, world, attempt, instance) group_left () hang:node:oldest_heartbeat)))
             and on (run, world) (hang:job:overdue
             or min by (run, world) (hang:rank:silent) >= on (run, world) hang:job:past_limit{limit="idle"}
             or hang:rank:silent and on (run, world) hang:job:past_limit{limit="busy"}))
@@ -363,8 +365,13 @@ groups:
           # A scrape may have landed since the steps above, with progress and a new `can_stall`.
           and on (run, world) hang:job:stalled_seconds <= min by (run, world) (pytorch_rank_stalled_seconds unless on (run, world, attempt, instance) hang:watcher:gone
               unless on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"dead|finished"})
+          # A Ray actor between calls is no suspect, and excuses nobody.
+          unless on (run, world, attempt, instance, rank) (pytorch_rank_bystander unless
+              pytorch_rank_bystander < on (run, world, attempt, instance) group_left () hang:node:oldest_heartbeat)
           unless on (run, world) (hang:state:ranks{state=~"running|waiting"} or pytorch_rank_can_stall == 0
-            and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"})
+            and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
+            unless on (run, world, attempt, instance, rank) (pytorch_rank_bystander unless
+              pytorch_rank_bystander < on (run, world, attempt, instance) group_left () hang:node:oldest_heartbeat))
           unless on (run, world) (hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
               and on (run, world) hang:rank:site{in_store="1"} unless on (run, world, rank) hang:rank:site{in_store="1"})
 

@@ -1,7 +1,7 @@
 """`hang-exporter run` puts this folder on PYTHONPATH, so every Python of the job starts here.
 
-It waits for the process to import torch, and until then stands for one that has a rank's number.
-Meanwhile it hands over to the job's own `sitecustomize`, if there is one.
+It waits for the process to import torch or Ray, and until then stands for one that has a rank's
+number. Meanwhile it hands over to the job's own `sitecustomize`, if there is one.
 """
 
 import importlib
@@ -9,10 +9,13 @@ import importlib.util
 import os
 import sys
 from types import ModuleType
+from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(_HERE)
 _OLDEST_PYTHON = (3, 10)
+_WATCHED_MODULES = ("torch", "ray._private.worker")
+_hooks: list[Any] = []
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")  # most Pythons have none
 
 
@@ -46,7 +49,9 @@ def _install() -> None:
             sys.modules.update(theirs)
 
 
-def _install_harmlessly() -> None:
+def _install_once() -> None:
+    for hook in _hooks:
+        hook.cancel()
     try:
         _install()
     except Exception as error:
@@ -80,9 +85,8 @@ def _run_the_jobs_own() -> None:
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
 if sys.version_info >= _OLDEST_PYTHON:
-    _load("_hang_exporter_imports", "probes", "imports.py").AfterImport(
-        "torch", _install_harmlessly
-    )
+    _imports = _load("_hang_exporter_imports", "probes", "imports.py")
+    _hooks = [_imports.AfterImport(name, _install_once) for name in _WATCHED_MODULES]
     if "torch" not in sys.modules and any(name in os.environ for name in _RANK_VARIABLES):
         _stand_for_a_rank()
 _run_the_jobs_own()

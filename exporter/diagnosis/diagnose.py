@@ -136,9 +136,10 @@ class _World:
         return Finding("cycle", self._minority(waiters), remaining, True, self.waits)
 
     def stalled(self) -> Finding | None:
-        if not self.whole or not all(r.can_stall and r.state != "running" for r in self.live):
+        due = [rank for rank in self.live if not rank.bystander]
+        if not (self.whole and due and all(r.can_stall and r.state != "running" for r in due)):
             return None
-        alive = tuple(sorted(rank.rank for rank in self.live))
+        alive = tuple(sorted(rank.rank for rank in due))
         if any(rank.in_store for rank in self.live) and (others := self._could_set_a_key()):
             return Finding("absent", tuple(sorted(others)), self._until_limit(others, alive), True)
         return Finding("stalled", alive, self._until_limit(alive, alive), True)

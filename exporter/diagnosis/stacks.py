@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from exporter.model.snapshots import DeadThread, Frame, Operation, Rank, Stack
+from exporter.model.snapshots import DeadThread, Frame, Operation, Rank, Stack, Thread
 
 _QUEUE_LASTS = 120.0
 _WORKER_ENTRY = "_worker_loop"
@@ -120,6 +120,16 @@ def idle_by_design(stack: Stack) -> bool:
     hosted = any(host in frame.file for frame in stack for host in _HOSTS)
     # A cell or a remote method that lives in an installed package is still work in progress.
     return hosted and not any(frame.function.endswith(_CALL_ENTRIES) for frame in stack)
+
+
+def ray_call(threads: Iterable[Thread]) -> Stack:
+    """The stack of a call that a Ray worker is running. A coroutine that awaits has none."""
+    for thread in threads:
+        entered = any(frame.function.endswith(_CALL_ENTRIES) for frame in thread.stack)
+        takes_calls = thread.name == "MainThread" or thread.name.startswith("AsyncIO Thread")
+        if entered or (takes_calls and any(frame.origin == "user" for frame in thread.stack)):
+            return thread.stack
+    return ()
 
 
 def merge(stacks: Iterable[tuple[int, Stack]], thread: str = "") -> list[SharedStack]:

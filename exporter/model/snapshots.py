@@ -159,6 +159,7 @@ class Rank:
     busy_limit: float = 1440.0
     computing: bool = False  # waiting, but it may be doing real work meanwhile
     can_stall: bool = False  # it should be advancing: it is no prompt, and is not starting up
+    bystander: bool = False  # in a Ray job, between calls or held up by another: never `stalled`
     ending: bool = False  # its job is being torn down
 
     # The rest is filled in only while the rank makes no progress, or for a dump.

@@ -77,6 +77,11 @@ COMPUTING = _define("pytorch_rank_computing", "gauge", "1 if it waits but may al
 CAN_STALL = _define(
     "pytorch_rank_can_stall", "gauge", "1 if it is past its start-up and is not idle by design."
 )
+BYSTANDER = _define(
+    "pytorch_rank_bystander",
+    "gauge",
+    "In a Ray job, it is no cause of a stall. The value is the heartbeat.",
+)
 ENDING = _define("pytorch_rank_ending", "gauge", "1 while its job is being torn down.")
 PHASE = _define("pytorch_rank_phase", "gauge", "The phase it is in. The value is the heartbeat.")
 PENDING = _define(
@@ -145,7 +150,7 @@ def samples(
 def _is_needed(point: _Point, rank: Rank, first: bool, said: set[tuple[object, ...]]) -> bool:
     """Whether a thinned rank exports it. `said` holds what the node's other waiters have."""
     metric, labels, _ = point
-    if metric in (STATE, QUIET, PHASE, PENDING, SECONDS):
+    if metric in (STATE, QUIET, PHASE, BYSTANDER, PENDING, SECONDS):
         return True
     if metric in (WAIT_BUSY, WAIT_ACTIVE):
         return "dump" in labels["counter"].lower()
@@ -180,6 +185,8 @@ def _facts(rank: Rank, heartbeat: float) -> Iterator[_Point]:
     yield BUSY_LIMIT, {}, rank.busy_limit
     if rank.phase:
         yield PHASE, {"host": rank.host, "phase": rank.phase}, heartbeat
+    if rank.bystander:
+        yield BYSTANDER, {"host": rank.host}, heartbeat
 
 
 def _idleness(rank: Rank) -> Iterator[_Point]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from exporter.probes import torch_api
+from exporter.probes.frameworks.ray import watch_ray
 from exporter.probes.frameworks.trainers import Trainers
 from exporter.probes.imports import AfterImport
 from exporter.probes.probe import Probe
@@ -33,10 +34,12 @@ class Installation:
         self.probe = Probe(settings, host)
         self._patches = torch_api.Patches()
         self._kernels = torch_api.Patches()  # a forked child must not touch the dispatcher's lock
+        self._ray = torch_api.Patches()
         self._closed = False
         atexit.register(self._at_exit, _WhenDropped(self._after_exit_handlers))
         os.register_at_fork(after_in_child=self._after_fork)
         self._import = AfterImport("torch", self._start)
+        watch_ray(self._ray, lambda: self.probe)
         self.probe.await_torch()
 
     def close(self) -> None:
@@ -44,6 +47,7 @@ class Installation:
         atexit.unregister(self._at_exit)
         self._import.cancel()
         self.probe.close()
+        self._ray.undo()
         self._kernels.undo()
         self._patches.undo()
 

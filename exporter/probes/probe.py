@@ -49,6 +49,8 @@ class Probe:
         self._first_error = getattr(sys, "last_value", None)
         self._exit_noted = False
         self._key, self._key_is_a_guess = "", False
+        self._must_move = False  # to the watcher of `_key`
+        self.ray_role = ""
         self._notice: notice.Notice | None = None
 
     def configure(self, settings: Settings) -> None:
@@ -64,7 +66,7 @@ class Probe:
     def expect_a_rank(self) -> None:
         """The script has asked for us itself, so it should learn if that comes to nothing."""
         is_helper = self._is_helper() or notice.is_inherited()
-        if not (self._notice or self._confirmed or is_helper):
+        if not (self._notice or self._confirmed or self.ray_role or is_helper):
             with contextlib.suppress(OSError, RuntimeError):
                 self._notice = notice.Notice(self.settings.startup_limit, self._is_candidate)
 
@@ -85,6 +87,22 @@ class Probe:
             self._enrol(index, 0, Rendezvous.find(os.environ), confirmed=False)
         if self.link:
             self.writer.publish(supervised=True)
+
+    @property
+    def may_drive(self) -> bool:
+        """A rank may use Ray too, say for its data, and is no driver for that."""
+        is_rank = (
+            self._confirmed or "TORCHELASTIC_RUN_ID" in os.environ or INSIDE_RANK in os.environ
+        )
+        return self.ray_role == "driver" or not is_rank
+
+    def join_ray(self, role: str, run: str) -> None:
+        """A driver is a world of its own. A worker is in none, until it becomes a rank."""
+        os.environ[identity.RAY_RUN], self.ray_role = run, role
+        self.writer.publish(ray_role=role)
+        had_link = bool(self.link)
+        self._enrol(0, int(role == "driver"), None, confirmed=role == "driver")
+        self._must_move = had_link
 
     def coalescing_started(self, name: str) -> None:
         if tap := self.groups.taps.get(name):
@@ -146,7 +164,12 @@ class Probe:
         if owner != str(os.getpid()) and owners_rank == str(rank):
             return False  # a rank's helper with a group of its own, such as a checkpoint writer
         os.environ[INSIDE_RANK] = f"{os.getpid()}:{rank}"
+        if was_driver := self.ray_role == "driver" and size > 1:  # each rank has a Ray of its own
+            os.environ.pop(identity.RAY_RUN, None)
+            self.ray_role = ""
+            self.writer.publish(ray_role="")
         self._enrol(rank, size, rendezvous, confirmed=True)
+        self._must_move |= was_driver
         with self.writer.guard("torch's wait counters"):
             descriptor, handlers = torch_api.open_control_socket(os.getpid())
             self.writer.publish(control=descriptor, handlers=handlers)
@@ -205,8 +228,8 @@ class Probe:
         if self.link:
             with self.writer.guard("anything, for lack of a watcher"):
                 # Only once the world has formed: until then, candidates may need the old one.
-                if self._key_is_a_guess and self.groups.taps:
-                    self._key_is_a_guess = False
+                if self._must_move or (self._key_is_a_guess and self.groups.taps):
+                    self._must_move = self._key_is_a_guess = False
                     self.link.move(self._key)
                 self.link.check()
         if self.has_groups and not self._exit_noted:

@@ -130,7 +130,7 @@ def _fill(rank: Rank, samples: list[Sample]) -> None:
     rank.site, rank.trace_id = site.get("site", ""), site.get("trace_id", "")
     rank.worker, rank.waits_for = site.get("worker", ""), site.get("waits_for", "")
     rank.in_store = "in_store" in site
-    rank.phase = phase.get("phase", "")
+    rank.phase, rank.bystander = phase.get("phase", ""), metrics.BYSTANDER.name in labels_of
     issued, completed = by_group[metrics.ISSUED.name], by_group[metrics.COMPLETED.name]
     finished = by_group[metrics.GROUP_POSITION.name]
     positions = issued | (by_group[metrics.ISSUED_POSITION.name] if wait else finished)

@@ -24,6 +24,7 @@ from exporter.watcher.sources import procfs, tcp
 from exporter.watcher.state.effort import Node
 from exporter.watcher.state.gpu_activity import GpuActivity
 from exporter.watcher.state.membership import Membership
+from exporter.watcher.state.ray_job import RayJobs
 from exporter.watcher.state.world import World
 
 TICK = 0.5
@@ -64,6 +65,7 @@ class Watcher:
         self.clock = Clock()
         self.membership = Membership()
         self._gpus = GpuActivity()
+        self._ray_jobs = RayJobs()
         self.faults = Faults()
         self.endpoints = Endpoints(settings, key, self.samples, self.faults)
         self.reporter = Reporter(self.endpoints.pusher.send_dump, self.faults)
@@ -111,6 +113,9 @@ class Watcher:
         node = Node(membership.trackers, functools.cache(lambda: tcp.connections(ports)))
         if not hosted:  # a rank must have no child that the job did not start
             self._gpus.update(membership.trackers.values())
+        with self.faults.guard("probes", "relate the worlds of a Ray job"):
+            worlds = membership.worlds.values()
+            self._ray_jobs.update(now, membership.trackers.values(), worlds, node)
         for world in list(membership.worlds.values()):
             if world not in self._detectors:
                 self._detectors[world] = Detector(world, self.reporter, self.endpoints.page_delay)

@@ -212,6 +212,11 @@ CASES = {
     ),
     "nobody waits": (world("idle", "finished", "idle"), ("stalled", [0, 2])),
     "idle by design": (world("idle", "idle", rank1={"can_stall": False}), None),
+    "beside an actor between calls": (
+        world("idle", "idle", rank0={"can_stall": False, "bystander": True}),
+        ("stalled", [1]),
+    ),
+    "all between calls": (world("idle", rank0={"can_stall": False, "bystander": True}), None),
     "part of a stalled job": (world("idle", "idle")[:1], None),
     "part of a transport fault": (world(REDUCE, REDUCE)[:1], None),
     "part of a mismatch": (world(REDUCE, BARRIER, REDUCE)[:2], None),

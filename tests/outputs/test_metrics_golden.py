@@ -37,6 +37,7 @@ WORLD = Group(
 IDLE = Rank(
     rank=1, run="llm", world="29500", world_size=2, host="node-a", scheduler={"slurm_job_id": "77"},
     state="idle", step=511, steps=411, step_backs=1, phase="save", stalled=31.5, quiet=31.0,
+    bystander=True,
     can_stall=True, site='/job/a "b".py:88', function="save", trace_id="4bf92f35" * 4,
     waits_for="a reply from 10.0.0.7:8000", warn_limit=20.0,
     groups={"default_pg": WORLD}, step_duration=observed(0.5, 410), faults={"stacks": "denied"},
@@ -49,7 +50,7 @@ IDLE = Rank(
 WAITING = replace(
     IDLE, rank=0, state="waiting", phase="", site="/job/train.py:61", function="step", faults={},
     waits=(REDUCE,), pending=(REDUCE,), computing=True, wait_counters={}, waits_for="",
-    warn_limit=None,
+    warn_limit=None, bystander=False,
     groups={"default_pg": replace(WORLD, position=412, issued=414, completed=413)},
 )  # fmt: skip
 

@@ -175,6 +175,10 @@ HANGS = {
         Page("transport", [0, 1, 2], IDLE),
     ),
     "stalled": (apart(spell("idle"), spell("finished")), Page("stalled", [0], IDLE)),
+    "stalled_beside_a_ray_actor_between_calls": (
+        apart(spell("idle", can_stall=False, bystander=True), spell("idle")),
+        Page("stalled", [1], IDLE),
+    ),
     "node_goes_silent": (
         [Node({0: WAITS}, late=0.9), Node({1: [], 2: []}, end=FAULT)],
         Page("absent", [1, 2], IDLE, intervals=6),
@@ -229,6 +233,7 @@ HEALTHY = {
         spell(REDUCE, phase="eval", idle_limit=1e4, busy_limit=1e4), spell("idle")
     ),
     "idle_by_design": together(spell("idle", can_stall=False)),
+    "ray_actors_between_calls": apart(*[spell("idle", can_stall=False, bystander=True)] * 2),
     "suspended": apart(spell("stopped"), spell("stopped")),
     "torn_down": apart(WAITS, spell("dead", ending=True)),
     "finishes_apart": apart(spell("busy"), spell("finished")),

@@ -17,6 +17,8 @@ _STALLED = """min by ($job) (pytorch_rank_stalled_seconds $unless_gone
             unless on ($rank) $ended)"""
 _IN_PHASE = """(pytorch_rank_phase unless
             pytorch_rank_phase < on ($node) group_left () hang:node:oldest_heartbeat)"""
+_BYSTANDER = """(pytorch_rank_bystander unless
+            pytorch_rank_bystander < on ($node) group_left () hang:node:oldest_heartbeat)"""
 _WHOLE = """sum by ($job) (hang:state:ranks)
           >= max by ($job) (pytorch_world_size $unless_gone)"""
 # `size` is a label, so a group's count of waiters becomes one too, to be matched with it.
@@ -31,8 +33,9 @@ _OVERDUE_OR_SILENT = """(hang:job:overdue
 _IN_STORE = 'hang:rank:site{in_store="1"}'
 _COULD_SET_A_KEY = f"""(hang:rank:quiet_seconds{{state=~"idle|busy|gil_held|stopped"}}
             and on ($job) {_IN_STORE} unless on ($job, rank) {_IN_STORE})"""
-_NOT_STALLED = """(hang:state:ranks{state=~"running|waiting"} or pytorch_rank_can_stall == 0
-          and on ($rank) hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"})"""
+_NOT_STALLED = f"""(hang:state:ranks{{state=~"running|waiting"}} or pytorch_rank_can_stall == 0
+          and on ($rank) hang:rank:quiet_seconds{{state=~"idle|busy|gil_held|stopped"}}
+          unless on ($rank) {_BYSTANDER})"""
 
 _FACTS = (
     Record(
@@ -276,6 +279,8 @@ _SUSPECTS = (
         and on ($job) {_OVERDUE_OR_SILENT}
         # A scrape may have landed since the steps above, with progress and a new `can_stall`.
         and on ($job) hang:job:stalled_seconds <= {_STALLED}
+        # A Ray actor between calls is no suspect, and excuses nobody.
+        unless on ($rank) {_BYSTANDER}
         unless on ($job) {_NOT_STALLED}
         unless on ($job) {_COULD_SET_A_KEY}
         """,

@@ -31,7 +31,7 @@ def introduce(
         confirmed=confirmed,
         spawn_index=spawn_index,
         run=settings.run or identity.run_name(environ, rendezvous, spawner or os.getpid()),
-        world=rendezvous.port if rendezvous else f"pid{os.getpid()}" if size == 1 else "0",
+        world=_world(writer, size, rendezvous),
         attempt=identity.attempt(environ),
         scheduler=identity.scheduler(environ),
         supervised="TORCHELASTIC_RUN_ID" in environ or spawn_index is not None,
@@ -42,3 +42,11 @@ def introduce(
         settings=settings._asdict(),
     )
     return identity.watcher_key(environ, settings.run, rendezvous, spawner, size)
+
+
+def _world(writer: BoardWriter, size: int, rendezvous: Rendezvous | None) -> str:
+    if rendezvous:
+        return rendezvous.port
+    if writer.facts.get("ray_role") == "driver":
+        return identity.DRIVER_WORLD
+    return f"pid{os.getpid()}" if size == 1 else "0"

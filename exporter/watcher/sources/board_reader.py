@@ -58,6 +58,7 @@ class Facts:
     world: str
     confirmed: bool = False
     before_torch_since: float = 0.0  # monotonic. It has a rank's variables, and nothing else yet.
+    ray_role: str = ""  # driver or worker
     spawn_index: int | None = None
     attempt: int = 0
     scheduler: dict[str, str] = field(default_factory=dict)

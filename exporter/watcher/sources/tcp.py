@@ -45,6 +45,17 @@ def connections(without_ports: Collection[int] = ()) -> dict[int, Connection]:
     return found
 
 
+def is_own_address(address: bytes) -> bool:
+    """Only this node's addresses can be bound. Nothing is sent."""
+    family = socket.AF_INET if len(address) == 4 else socket.AF_INET6
+    try:
+        with socket.socket(family, socket.SOCK_DGRAM) as trial:
+            trial.bind((socket.inet_ntop(family, address), 0))
+    except OSError:
+        return False
+    return True
+
+
 def _dump(family: int) -> Iterator[bytes]:
     wanted = 1 << (_INFO_ATTRIBUTE - 1)
     query = struct.pack("BBBxI48x", family, socket.IPPROTO_TCP, wanted, _CONNECTED_STATES)

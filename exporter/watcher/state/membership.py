@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 
 from exporter import board
+from exporter.identity import DRIVER_WORLD
 from exporter.watcher.sources import procfs
 from exporter.watcher.sources.board_reader import Reader
 from exporter.watcher.state.limits import Limits
@@ -77,7 +78,9 @@ class Membership:
                 places[key][number], tracker.number, sizes[key] = tracker, number, size
         for key, size in sizes.items():
             if key not in self.worlds:
-                self.worlds[key] = World(key, size, self._limits[key.run])
+                # How long a Ray driver has waited says nothing about its trainers.
+                limits = Limits() if key.world == DRIVER_WORLD else self._limits[key.run]
+                self.worlds[key] = World(key, size, limits)
             self.worlds[key].size = size
         for key, world in self.worlds.items():
             for number, tracker in places[key].items():
@@ -111,6 +114,8 @@ class Membership:
         number = facts.rank
         if not facts.confirmed:
             siblings = (each.reader.facts for each in ordered if not each.gone)
+            if facts.ray_role:  # such a job has several worlds, often of one size
+                siblings = (each for each in siblings if each.world == facts.world)
             source = next((s for s in siblings if s.confirmed and s.world_size > 1), facts)
             if facts.spawn_index is not None and source.spawn_index is not None:
                 number = facts.spawn_index + source.rank - source.spawn_index

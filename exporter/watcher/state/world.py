@@ -9,6 +9,7 @@ from exporter.model.snapshots import GONE, Rank
 from exporter.settings import Settings
 from exporter.watcher.state.effort import Node
 from exporter.watcher.state.limits import Limits
+from exporter.watcher.state.standing import Standing
 from exporter.watcher.state.tracker import Tracker, place
 
 # torchrun gives ranks 30 s between SIGTERM and SIGKILL. What outlives that is a hang after all.
@@ -39,6 +40,7 @@ class World:
     def __init__(self, key: WorldKey, size: int, limits: Limits) -> None:
         self.key, self.size, self._limits = key, size, limits
         self.trackers: dict[int, Tracker] = {}
+        self.standings: dict[Tracker, Standing] = {}  # in a Ray job
         self.ranks: list[Rank] = []  # of the last update; empty while all are running
         self.finding: Finding | None = None
         self._pause = _Pause()
@@ -83,12 +85,16 @@ class World:
         for tracker, rank in zip(trackers, ranks, strict=True):
             rank.run, rank.world, rank.world_size = self.key.run, self.key.world, self.size
             rank.ending, reader = ending, tracker.reader
+            standing = self.standings.get(tracker) or Standing()
+            standing.set_clocks(rank, now)
+            started |= standing.job_has_stepped
             self._limits.apply(rank, reader.settings, started, reader.facts.phase_limit)
             # A rest counts towards both limits, so the one it has reached starts anew at its end.
             limit = rank.idle_limit if rank.quiet >= rank.idle_limit else rank.busy_limit
             # Before the first step, work of any length may be all that the job is for.
             is_due = started or (reader.facts.confirmed and rank.quiet >= rank.idle_limit)
             rank.can_stall = is_due and not tracker.resting and now - tracker.rested_at >= limit
+            standing.set_blame(rank)
         self._count_background_waits(ranks)
         return ranks
 

@@ -1,0 +1,114 @@
+"""Ray: a driver takes us along to its workers, and each says what it is in the job."""
+
+import os
+import sys
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+from exporter import board, identity, settings
+from exporter.probes.board_writer import warn
+from exporter.probes.imports import AfterImport
+from exporter.probes.probe import Probe
+from exporter.probes.torch_api.patches import Function, Patches
+
+MODULE = "ray._private.worker"
+_FEATURE = "this job's Ray workers"
+_FOLLOWED = "_HANG_EXPORTER_RAY_WORKER"  # set for the workers of a driver that we watch
+_HOOK = "worker_process_setup_hook"
+_RAYS_OWN = "_ray_internal"  # how the namespaces of Ray's dashboard and agents begin
+
+
+def watch_ray(patches: Patches, probe: Callable[[], Probe]) -> None:
+    """`probe` gives the present one, which a fork replaces."""
+
+    def wrap_connect(original: Function) -> Function:
+        def connect(*args: Any, **kwargs: Any) -> Any:
+            with probe().writer.guard(_FEATURE):
+                if _is_a_users_driver(kwargs) and probe().may_drive:
+                    _add_to_runtime_env(kwargs["job_config"], probe().settings)
+            result = original(*args, **kwargs)
+            with probe().writer.guard(_FEATURE):
+                if _is_a_users_driver(kwargs) and probe().may_drive:
+                    probe().join_ray("driver", _run_name(_worker().current_job_id.hex()))
+                else:
+                    _join_as_worker(probe())
+            return result
+
+        return connect
+
+    def wrap_get(original: Function) -> Function:
+        def get_objects(*args: Any, **kwargs: Any) -> Any:
+            result, present = original(*args, **kwargs), probe()
+            is_main = get_ident() == present.writer.cells[board.TRAINING_THREAD]
+            if is_main and present.ray_role == "driver":  # it makes no steps
+                present.writer.progress()
+            return result
+
+        return get_objects
+
+    def patch() -> None:
+        with probe().writer.guard(_FEATURE):
+            module = sys.modules[MODULE]
+            patches.wrap(module, "connect", wrap_connect)
+            patches.wrap(module.Worker, "get_objects", wrap_get)
+            if _worker().mode == module.SCRIPT_MODE:
+                warn("Ray's workers are not watched: call exporter.install() before ray.init()")
+            _join_as_worker(probe())
+
+    # `run` installs us as that module ends, while it still counts as loading.
+    is_whole = hasattr(sys.modules.get(MODULE), "remote")
+    patches.on_undo(AfterImport(MODULE, patch, may_be_loading=not is_whole).cancel)
+
+
+def _worker() -> Any:
+    return sys.modules[MODULE].global_worker
+
+
+def _is_a_users_driver(arguments: dict[str, Any]) -> bool:
+    is_driver = arguments.get("mode") == sys.modules[MODULE].SCRIPT_MODE
+    return is_driver and not (arguments.get("namespace") or "").startswith(_RAYS_OWN)
+
+
+def _join_as_worker(probe: Probe) -> None:
+    if _FOLLOWED in os.environ and _worker().mode == sys.modules[MODULE].WORKER_MODE:
+        probe.join_ray("worker", _run_name(os.environ["RAY_JOB_ID"]))
+
+
+def _run_name(job: str) -> str:
+    """Every cluster numbers its jobs from 1."""
+    return f"ray-{job}-{identity.digest(_worker().node.session_name)[:6]}"
+
+
+def _add_to_runtime_env(job_config: Any, chosen: settings.Settings) -> None:
+    """What the job has put there itself wins, and its own hook still runs."""
+    given = dict(job_config.runtime_env or {})
+    variables = {
+        settings.variables(name)[0]: str(value)
+        for name, value in chosen._asdict().items()
+        if value != settings.Settings._field_defaults[name]
+    }
+    variables |= given.get("env_vars") or {}
+    # A submitted job has its hook in this form already.
+    constants = sys.modules["ray._private.ray_constants"]
+    theirs = variables.pop(constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR, None) or given.get(_HOOK)
+    ours = {"env_vars": variables | {_FOLLOWED: "1"}, _HOOK: _worker_hook(theirs)}
+    job_config.set_runtime_env(given | ours)
+
+
+def _worker_hook(theirs: Callable[[], object] | str | None) -> Callable[[], None]:
+    # Ray sends an inner function by value, so it also runs on a node that does not have us. It
+    # must use nothing of ours by name. A hook that raises ends its worker.
+    def install_hang_exporter() -> None:
+        try:
+            __import__("exporter").install()
+        except Exception as error:
+            print(f"[hang-exporter] cannot watch this Ray worker: {error!r}", flush=True)
+        if isinstance(theirs, str):
+            hooks = sys.modules["ray._private.runtime_env.setup_hook"]
+            if problem := hooks.load_and_execute_setup_hook(theirs):
+                raise RuntimeError(problem)
+        elif theirs:
+            theirs()
+
+    return install_hang_exporter

@@ -1,0 +1,5 @@
+import os
+
+
+def run():
+    os.environ["OWN_HOOK"] = "has run"
