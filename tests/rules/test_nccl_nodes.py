@@ -37,7 +37,7 @@ def test_the_page_names_the_rank_and_its_line(tmp_path, nodes, monitoring, fault
 
 def test_a_working_gpu_on_the_other_node_pages_nobody(tmp_path, nodes, monitoring):  # noqa: F811
     jobs = start(tmp_path, nodes, HANGS.format(fault="working_kernel(600)", issued=""))
-    monitoring.until("min(pytorch_rank_stalled_seconds and pytorch_step == 10) > 15")
+    monitoring.until("min(pytorch_rank_stalled_seconds and pytorch_step >= 10) > 15")
     assert monitoring.prometheus.query('pytorch_rank_state{rank="1", state="busy"}')
     assert not jobs[0].incidents() + jobs[1].incidents()
     assert "TrainingHung" not in monitoring.prometheus.ever_fired()
