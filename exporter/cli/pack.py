@@ -19,6 +19,8 @@ RECORD = ".hang-exporter-pack.json"  # digests of the last pack, which tell an e
 
 
 class Plan(NamedTuple):
+    """What writing the pack would do to the files in a folder."""
+
     write: list[str]
     remove: list[str]  # no longer shipped: an old rule file left behind would still page
     keep: list[str]  # edited by the user, and the same in this pack as in the last

@@ -11,12 +11,16 @@ from exporter.model.snapshots import Operation, Rank
 
 @dataclass(frozen=True)
 class Side:
+    """The ranks that made the same call at one position."""
+
     ranks: tuple[int, ...]
     operation: Operation
 
 
 @dataclass(frozen=True)
 class Divergence:
+    """The first position of a group at which its members differed."""
+
     group: str
     seq: int
     sides: tuple[Side, ...]  # the smallest first

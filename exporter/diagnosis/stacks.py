@@ -21,6 +21,8 @@ _CALL_ENTRIES = ("run_code", "actor_method_executor", "_resume_span")
 
 @dataclass(frozen=True)
 class SharedStack:
+    """One stack, and the ranks that have it."""
+
     ranks: tuple[int, ...]
     stack: Stack
     thread: str = ""  # empty for the training thread

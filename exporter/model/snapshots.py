@@ -23,6 +23,8 @@ SET_UP_SEQ, TRANSFER_SEQ = 0, -1  # the `seq` of operations that have no positio
 
 @dataclass(frozen=True, slots=True)
 class Frame:
+    """One line of a stack, and whose code it is."""
+
     file: str
     line: int
     function: str
@@ -42,6 +44,8 @@ Stack = tuple[Frame, ...]  # innermost frame first
 
 @dataclass(frozen=True, slots=True)
 class Thread:
+    """A thread of a rank or of its child, and where it is."""
+
     name: str
     stack: Stack = ()
     ident: int = 0
@@ -91,10 +95,6 @@ class Operation:
         return self.seq == TRANSFER_SEQ
 
     @property
-    def is_set_up(self) -> bool:
-        return self.seq == SET_UP_SEQ
-
-    @property
     def is_collective(self) -> bool:
         return self.seq > SET_UP_SEQ
 
@@ -117,6 +117,8 @@ class Histogram:
 
 @dataclass(frozen=True, slots=True)
 class Group:
+    """A process group as one member sees it."""
+
     name: str  # `default_pg`, or `KIND[MEMBERS]` with `#N` for a repeat; equal on all members
     members: str  # global ranks, in the compact form of `exporter.ranges`
     position: int = 0  # of the last collective issued; send and recv take none
@@ -129,6 +131,8 @@ class Group:
 
 @dataclass(frozen=True, slots=True)
 class WaitCounter:
+    """The calls of one function or block, unfinished ones included."""
+
     calls: int = 0
     active: int = 0
     busy_seconds: float = 0.0
@@ -136,6 +140,8 @@ class WaitCounter:
 
 @dataclass(slots=True, kw_only=True)
 class Rank:
+    """The snapshot of one rank. Every verdict and every metric is made from these."""
+
     rank: int
     run: str = ""
     world: str = ""  # tells apart the worlds of one run; may change when the job restarts

@@ -17,12 +17,16 @@ COMPONENTS = ("probes", "stacks", "export", "files")
 
 @dataclass(frozen=True, eq=False)
 class Metric:
+    """One row of the table."""
+
     name: str  # as Prometheus stores it, by any route
     kind: Literal["counter", "gauge", "histogram"]
     help: str
 
 
 class Sample(NamedTuple):
+    """The value of one series."""
+
     metric: Metric
     labels: dict[str, str]
     value: float | Histogram

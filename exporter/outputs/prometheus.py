@@ -10,7 +10,6 @@ from exporter.board import BUCKETS
 from exporter.model.snapshots import Histogram
 from exporter.outputs.metrics import TABLE, Sample
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BOUNDS = [*map(repr, BUCKETS), "+Inf"]
 
 

@@ -58,17 +58,21 @@ def _walk(folder: str, skip: Callable[[str, str], None]) -> Iterator[str]:
                 yield os.path.join(parent, name)
 
 
-def _parse(path: str) -> Any:
+def read_whole(path: str, most_bytes: int) -> bytes:
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise BadFile("not a regular file")
-        if status.st_size > MAX_BYTES:
-            raise BadFile(f"larger than {MAX_BYTES >> 20} MiB")
+        if status.st_size > most_bytes:
+            raise BadFile(f"larger than {most_bytes >> 20} MiB")
         with open(path, "rb") as file:
-            content = file.read()
+            return file.read(status.st_size)
     except OSError as error:
         raise BadFile(error.strerror) from None
+
+
+def _parse(path: str) -> Any:
+    content = read_whole(path, MAX_BYTES)
     # A stray byte in a name, as an editor's code page leaves, should not cost the verdict.
     text = content.decode(json.detect_encoding(content), errors="replace").strip("\ufeff\0\x1a")
     if not text.strip():

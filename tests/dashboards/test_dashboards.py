@@ -18,7 +18,7 @@ from dashboards.panels import STATE_COLORS
 from exporter.board import BUCKETS
 from exporter.model.snapshots import Group, Histogram, Operation, Rank, State, WaitCounter
 from exporter.outputs.metrics import MERGE_ABOVE, samples
-from exporter.outputs.prometheus import CONTENT_TYPE, render
+from exporter.outputs.prometheus import render
 from tests.support import grafana
 from tests.support.grafana import View
 from tests.support.job import Job
@@ -129,7 +129,7 @@ class Cluster(BaseHTTPRequestHandler):
         before_restart = replace(stuck(training(BIG, 0, SIZE, 9000), 500), attempt=0, state="dead")
         body = render([*samples(ranks, now), *samples([before_restart], began - 60)])
         self.send_response(200)
-        self.send_header("Content-Type", CONTENT_TYPE)
+        self.send_header("Content-Type", "text/plain; version=0.0.4")
         self.end_headers()
         self.wfile.write(body)
 

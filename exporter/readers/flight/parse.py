@@ -3,15 +3,13 @@
 import contextlib
 import io
 import json
-import os
 import pickle
-import stat
 from collections import defaultdict
 from typing import Annotated, Any, NoReturn
 
 import msgspec
 
-from exporter.readers.incident_files import BadFile
+from exporter.readers.incident_files import BadFile, read_whole
 
 MAX_BYTES = 64 << 20
 MAX_GROUPS = 1024
@@ -84,7 +82,8 @@ class _DataOnly(pickle.Unpickler):
 
 
 def parse(path: str) -> Record:
-    content = _read(path)
+    if not (content := read_whole(path, MAX_BYTES)):
+        raise BadFile("empty")
     try:  # not strictly, since the JSON form has the status's numbers as text
         if content.startswith(pickle.PROTO):
             record = msgspec.convert(_thinned(_unpickle(content)), Record, strict=False)
@@ -98,21 +97,6 @@ def parse(path: str) -> Record:
     if record.version.partition(".")[0] != _FORMAT:
         raise BadFile(f"its format is version {record.version:.20}, and this reads version 2")
     return record
-
-
-def _read(path: str) -> bytes:
-    try:
-        status = os.stat(path)
-        if not stat.S_ISREG(status.st_mode):
-            raise BadFile("not a regular file")
-        if status.st_size > MAX_BYTES:
-            raise BadFile(f"larger than {MAX_BYTES >> 20} MiB")
-        if not status.st_size:
-            raise BadFile("empty")
-        with open(path, "rb") as file:
-            return file.read(MAX_BYTES)
-    except OSError as error:
-        raise BadFile(error.strerror) from None
 
 
 def _thinned(record: Any) -> Any:
