@@ -516,7 +516,7 @@ spec:
           labels: {"severity": "warning"}
           expr: |-
             hang:job:stalled_seconds >= min by (run, world) (
-              pytorch_rank_warn_limit_seconds <= pytorch_rank_quiet_seconds
+              pytorch_rank_warn_limit_seconds <= on (run, world, attempt, instance, rank) max by (run, world, attempt, instance, rank) (hang:rank:quiet_seconds{state!~"running|waiting"})
               and on (run, world, attempt, instance, rank) hang:rank:site{waits_for!=""})
             unless on (run, world) (hang:job:named_rank or pytorch_rank_ending == 1 unless on (run, world, attempt, instance) hang:watcher:gone)
           annotations:

@@ -117,7 +117,8 @@ class _World:
             remaining = self._until_proof([*proven, *longest])
         else:
             remaining = self._until_limit(culprits, waiters)
-        return Finding("absent", tuple(sorted(culprits)), remaining, True, self.waits)
+        conclusive = self.whole or not culprits & askers  # a rank elsewhere may owe the key
+        return Finding("absent", tuple(sorted(culprits)), remaining, conclusive, self.waits)
 
     def all_inside(self) -> Finding | None:
         """Every member has issued what its group waits in, and still nothing completes."""

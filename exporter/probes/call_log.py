@@ -41,6 +41,7 @@ class Group:
         self.number, self.slot, self.name, self.members = number, slot, name, members
         self.base = board.GROUPS + slot * board.GROUP_CELLS  # 0 once it has been destroyed
         self.histograms = [0] * (2 * len(board.OPS))  # their cells, once used
+        self.calls_of_helpers, self.steps_before_those = 0, 0
 
 
 @dataclass(slots=True, eq=False)
@@ -95,7 +96,7 @@ class CallLog:
         if cells[at] >= IN_FLIGHT:
             at = self._free_record()
         handled = handled_exception()
-        is_side = thread != cells[TRAINING_THREAD] and self._is_side_thread()
+        is_side = thread != cells[TRAINING_THREAD] and self._is_side_call(group)
         _pack_record(
             self._memory, at * 8, AWAITED, 0, group.number, op, seq, on_device, is_side,
             self._dtypes.get(dtype) or self._add_dtype(dtype), size,
@@ -150,12 +151,17 @@ class CallLog:
         """A thread that has ever stepped is no side thread."""
         self._steps_before_first_call.count = math.inf
 
-    def _is_side_thread(self) -> bool:
+    def _is_side_call(self, group: Group) -> bool:
         """Whether the job has stepped since this thread's first call, as beside a heartbeat."""
         if is_native_thread():  # autograd's, which calls on behalf of the training thread
             return False
-        steps = self.cells[board.STEPS]
-        return bool(steps > vars(self._steps_before_first_call).setdefault("count", steps))
+        steps = first = self.cells[board.STEPS]
+        group.calls_of_helpers += 1
+        if group.calls_of_helpers == 1:
+            group.steps_before_those = steps
+        elif group.calls_of_helpers >= self.cells[group.base + ISSUED]:
+            first = group.steps_before_those  # a timer has a new thread for each call
+        return bool(steps > vars(self._steps_before_first_call).setdefault("count", first))
 
     def _free_record(self) -> int:
         for _ in range(_RECORDS_TRIED):

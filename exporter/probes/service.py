@@ -87,7 +87,7 @@ class Service:
         del innermost[threading.get_ident()]  # or a cycle would keep everyone's tensors alive
         threads, workers = frames.all_threads(innermost, training), {}
         # The threads go on meanwhile, so a wait may end while we look at it.
-        with contextlib.suppress(AttributeError, LookupError, RuntimeError, ValueError):
+        with contextlib.suppress(AttributeError, LookupError, RuntimeError, TypeError, ValueError):
             workers = Workers(innermost, training).document()
         try:
             writer.board.write(board.STACKS, {"threads": threads, "workers": workers})

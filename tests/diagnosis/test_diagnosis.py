@@ -243,3 +243,12 @@ def test_a_gpu_that_has_not_finished_is_named_with_its_line():
 def test_transport_names_the_setting_that_would_tell_more(wait, advised):
     ranks = world(wait, wait)
     assert ("TORCH_NCCL_ENABLE_TIMING=1" in summarise(diagnose(ranks), ranks)) == advised
+
+
+def test_a_rank_in_the_store_is_blamed_only_if_no_other_could_set_its_key():
+    ranks = world("idle", REDUCE, "idle")
+    ranks[2].in_store = True
+    assert verdict(ranks) == ("absent", [0])
+    assert verdict(ranks[1:]) is None
+    ranks[0].in_store = True
+    assert verdict(ranks) == ("absent", [0, 2])

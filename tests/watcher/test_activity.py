@@ -74,3 +74,12 @@ def test_bursts_that_came_all_along_stop_counting_after_one_period(period, offse
 
 def test_work_that_has_ended_before_the_last_progress_counts_when_it_begins_again():
     assert len(works_at([1] * 10, usual_of([1] * 8 + [0] * 3))) == 10
+
+
+def test_a_lasting_new_task_is_not_hidden_by_those_that_came_and_went():
+    usual = usual_of([0.9] * 10, lambda n: Task("child", n))
+    assert works_at([1] * 10, usual) == list(range(3, 11))
+
+
+def test_a_thread_that_has_no_room_to_double_can_still_rise():
+    assert len(works_at([1] * 10, usual_of([0.5] * 10))) == 10

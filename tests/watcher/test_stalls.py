@@ -257,3 +257,22 @@ def test_a_pools_worker_between_tasks_is_idle_by_design(tmp_path):
     with Job(tmp_path, script, 1, "python", LIMIT, wrapped=False) as job:
         job.until(lambda: job.by_rank("pytorch_rank_quiet_seconds").get(0, 0) > 5, "a long rest")
         job.ends_silently()
+
+
+def test_a_heartbeat_on_ever_new_threads_does_not_hide_a_stuck_rank(tmp_path):
+    script = f"""{START}
+        def beat(group=dist.new_group()):
+            dist.all_reduce(torch.zeros(1), group=group)
+            threading.Timer(0.5, beat).start()
+
+        threading.Timer(0, beat).start()
+        for step in range(2, 40):
+            exporter.step(step)
+            time.sleep(0.05)
+        if rank == 1:
+            time.sleep(600)  # culprit
+        dist.barrier()
+    """
+    with Job(tmp_path, script, 2, "plain", LIMIT) as job:
+        incident = job.incident()
+        assert (incident["cause"], incident["culprits"]) == ("absent", [1])

@@ -100,6 +100,32 @@ def test_work_that_rises_counts_though_the_wait_shows_no_worker(tmp_path):
         assert slow_rank(job)["worker"] == "its thread helper"
 
 
+def test_waiting_for_one_pool_does_not_count_the_work_of_another(tmp_path):
+    start = "futures.ThreadPoolExecutor(1).submit(work)\ntrain()"
+    stuck = "task = futures.ThreadPoolExecutor(1).submit(threading.Event().wait)"
+    with job_of(tmp_path, start, stuck, "list(futures.as_completed([task]))") as job:
+        assert job.incident()["ranks"][0]["state"] == "idle"
+
+
+def test_a_service_that_answers_each_poll_on_one_connection_is_no_hang(tmp_path):
+    script = """
+        def echo(link):
+            while True:
+                link.sendall(link.recv(100))
+
+        server = socket.create_server(("127.0.0.1", 0))
+        link = socket.create_connection(server.getsockname())
+        in_thread(echo, server.accept()[0])
+        train()
+        while True:
+            link.sendall(b"are you done?")
+            link.recv(100)
+            time.sleep(0.5)
+    """
+    with job_of(tmp_path, script) as job:
+        assert slow_rank(job)["worker"] == "its training thread"
+
+
 ASK = "socket.create_connection(ADDRESS{}).recv(1)"
 
 
@@ -150,6 +176,8 @@ LOST = """
 
     async def main():
         beating = asyncio.create_task(beat())
+        (kept := {asyncio.create_task(asyncio.Event().wait()) for _ in range(9)})
+        [each.add_done_callback(kept.discard) for each in kept]
 """
 
 

@@ -34,7 +34,7 @@ _WAITING_ON_SERVICE = Alert(
     "For longer than the idle limit, a rank has had no answer from something outside the job.",
     """
     hang:job:stalled_seconds >= min by ($job) (
-      pytorch_rank_warn_limit_seconds <= pytorch_rank_quiet_seconds
+      pytorch_rank_warn_limit_seconds <= on ($rank) max by ($rank) ($paused)
       and on ($rank) hang:rank:site{waits_for!=""})
     unless on ($job) (hang:job:named_rank or pytorch_rank_ending == 1 $unless_gone)
     """,

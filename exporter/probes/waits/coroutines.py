@@ -21,9 +21,8 @@ def follow(task: Any) -> tuple[list[FrameType], Any]:
         while children := [each for each in getattr(awaited, "_children", ()) if not each.done()]:
             awaited = min(children, key=_sleeps)
         if not isinstance(awaited, asyncio.Task) and own and _waits_for_tasks(own[-1]):
-            # wait() and task groups leave a callback on their tasks. Background tasks have none.
             others = asyncio.all_tasks(task.get_loop()).difference(seen)
-            awaited = min((t for t in others if t._callbacks), key=_sleeps, default=awaited)
+            awaited = min(filter(_is_awaited, others), key=_sleeps, default=awaited)
         task = awaited
     return frames[::-1], task
 
@@ -52,5 +51,12 @@ def _waits_for_tasks(frame: FrameType) -> bool:
     return frame.f_code.co_filename.endswith(_WAITS_FOR_TASKS) and frame.f_code.co_name != "sleep"
 
 
+def _is_awaited(task: Any) -> bool:
+    """wait() and task groups leave a callback of asyncio's own on their tasks."""
+    callbacks = (getattr(callback, "func", callback) for callback, _ in task._callbacks or ())
+    return any(str(getattr(each, "__module__", "")).startswith("asyncio") for each in callbacks)
+
+
 def _sleeps(task: Any) -> bool:
-    return any(frame.f_code.co_name == "sleep" for frame in _frames(task))
+    """Or queues for its turn. Either way, some other task is more likely the stuck one."""
+    return any(frame.f_code.co_name in ("sleep", "acquire") for frame in _frames(task))

@@ -50,8 +50,10 @@ class Workers:
             self._add([*loader._workers, getattr(loader, "_pin_memory_thread", None)])
         elif _is_in(frame, _FUTURES, "result", "exception"):
             self._follow_future(frame.f_locals["self"])
-        elif _is_in(frame, _FUTURES, "wait", "as_completed"):
-            self._add_pools(None)
+        elif _is_in(frame, _FUTURES, "wait"):
+            self._add_pools([each for each in list(frame.f_locals["fs"]) if not each.done()])
+        elif _is_in(frame, _FUTURES, "as_completed"):
+            self._add_pools(list(frame.f_locals["pending"]))
         elif _is_in(frame, "/asyncio/base_events.py", "run_until_complete"):
             self._follow_task(frame.f_locals["future"])
         elif _is_in(frame, "/asyncio/runners.py", "run"):  # uvloop has no frames of its own
@@ -76,7 +78,7 @@ class Workers:
             self._add_thread(getattr(task.get_loop(), "_thread_id", None))
             self._follow_task(task)
         else:
-            self._add_pools(future)
+            self._add_pools([future])
 
     def _follow_task(self, task: Any) -> None:
         # While a task runs, the thread's own stack shows it.
@@ -85,20 +87,20 @@ class Workers:
         suspended, future = coroutines.follow(task)
         self.awaits = self.awaits or [frames.place(frame) for frame in suspended]
         if source := coroutines.source_of(future):
-            self._add_pools(source)
+            self._add_pools([source])
 
-    def _add_pools(self, future: Any) -> None:
-        """The thread that runs the future. One that is queued does not tell which pool it is in."""
-        is_queued = future is None or not future.running()
+    def _add_pools(self, futures: list[Any]) -> None:
+        """The threads that run the futures. Queued ones do not tell which pool they are in."""
+        is_queued = not any(each.running() for each in futures)
         for ident, innermost in self._frames.items():
             for frame in _outwards(innermost):
                 if _is_in(frame, "/concurrent/futures/thread.py", "run"):
-                    if is_queued or getattr(frame.f_locals.get("self"), "future", None) is future:
+                    if is_queued or getattr(frame.f_locals.get("self"), "future", None) in futures:
                         self._add_thread(ident)
                 elif _is_in(frame, ("/futures/process.py", "/process_executor.py"), "run"):
                     manager = frame.f_locals["self"]
-                    futures = [item.future for item in list(manager.pending_work_items.values())]
-                    if future in futures or (future is None and futures):
+                    its = {item.future for item in list(manager.pending_work_items.values())}
+                    if not its.isdisjoint(futures):
                         self._add(list(manager.processes.values()))
 
     def _note_rpc(self, frame: FrameType) -> bool:

@@ -15,6 +15,8 @@ RUNNABLE_SHARE = 0.6  # on an overloaded node, work may get less than that share
 BYTES_A_SECOND = 50_000
 # A Python thread gets up to twice as much done once the training thread leaves it the GIL.
 RISE = 2.2
+_RISE_OF_A_CORE = 0.4  # is enough for a thread that has no room to double
+_LASTS = 3  # readings, after which a new task is no longer one of those that come and go
 _INTERVAL = 0.9
 # A burst counts only if it lifts the mean over this long, or a monitor's would restart the clock.
 _WINDOW = 5.0
@@ -58,12 +60,13 @@ class Activity:
     """One rank's work during one stall. `usual` is a second's use of each task before it."""
 
     def __init__(self, usual: Mapping[Task, Used]) -> None:
-        self._usual = usual
+        self._usual = dict(usual)
         self._window: deque[Interval] = deque()
         self._earlier = Interval(0.0, {})  # from the last work until the window
         self.reading: Reading | None = None
         self.work: Work | None = None  # None until there are two readings
         self.worker: Task | None = None  # that does most of it
+        self.has_new_traffic = False  # however little, in the last interval
 
     def is_due(self, now: float) -> bool:
         wanted = _INTERVAL if self._window else _INTERVAL / 2
@@ -77,14 +80,24 @@ class Activity:
         while len(self._window) > 1 and sum(each.seconds for each in self._window) > _WINDOW:
             oldest = self._pooled([self._window.popleft()], {*followed, *ignored})
             self._earlier = self._pooled([self._earlier, oldest], ())
+        if len(self._window) >= _LASTS:
+            for task in self._window[-_LASTS].used.keys() & reading.tasks.keys():
+                self._usual.setdefault(task, Used())
         counted = self._counted(followed, ignored)
+        last = counted[-1].used
+        self.has_new_traffic = any(
+            last[task].socket_bytes for task in last if task.kind == "socket"
+        )
         self.work = _judge(counted)
         if any(self.work):
             self._earlier = Interval(0.0, {})
-            used, computing = counted[-1].used, self.work.computing
+            used, computing = last, self.work.computing
             self.worker = max(
                 used, key=lambda task: used[task].cpu if computing else sum(used[task])
             )
+
+    def has_woken(self, task: Task) -> bool:
+        return bool(self._window and self._window[-1].used.get(task, Used()).runnable)
 
     def is_working(self, task: Task) -> bool:
         own = [Interval(each.seconds, {task: each.used.get(task, Used())}) for each in self._window]
@@ -121,7 +134,8 @@ class Activity:
 
 def _risen(used: Used, usual: Used, seconds: float) -> tuple[bool, ...]:
     """For each field of `Used`. Time in the queue for a core counts, as the node's load changes."""
-    computes = max(used.cpu, used.runnable) >= RISE * seconds * max(usual.cpu, usual.runnable)
+    load = max(usual.cpu, usual.runnable)
+    computes = max(used.cpu, used.runnable) >= seconds * min(RISE * load, load + _RISE_OF_A_CORE)
     return (
         computes,
         computes,

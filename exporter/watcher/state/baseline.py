@@ -29,6 +29,10 @@ class Baseline:
             self._latest = self._reading.since(before) if before else None
             self._due = now + min(max(_SHARE_OF_AGE * (now - self._began), _SHORTEST), _LONGEST)
 
+    @property
+    def is_known(self) -> bool:
+        return sum(each.seconds for each in self._intervals) >= _LEAST_HISTORY
+
     def usual(self) -> dict[Task, Used]:
         return usual_rates(self._intervals)
 

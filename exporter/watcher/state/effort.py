@@ -1,5 +1,6 @@
 """Whether a stalled rank's training thread, or something that it waits for, is at work."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from exporter.watcher.state.training_thread import TrainingThread
 _AUTOGRAD_THREADS, _GLOO_THREAD = "pt_autograd", "gloo_tcp_loop"
 _MOST_THREADS_ASKED = 256
 _MOST_SITES = 256
+_LEAST_PROOF, _SHARE_OF_WAIT = 3, 0.6  # of the samples in which one helper did the work
 
 
 class Node(NamedTuple):
@@ -38,7 +40,8 @@ class Effort:
     def restart(self) -> None:
         self._activity: Activity | None = None
         self._gloo_sockets: set[Task] = set()
-        self._helped: dict[str, Task] = {}
+        self._helped: Counter[tuple[str, Task]] = Counter()  # samples, by site and worker
+        self._samples = 0
         self._own = Task("thread", self._pid)
         self._rpc_began = False
         self.remote = RemoteWaits()
@@ -56,7 +59,9 @@ class Effort:
 
     def on_progress(self, now: float, node: Node) -> None:
         if len(self._proven) < _MOST_SITES:
-            self._proven |= self._helped
+            for (site, task), samples in self._helped.items():
+                if samples >= max(_LEAST_PROOF, _SHARE_OF_WAIT * self._samples):
+                    self._proven[site] = task
         self.restart()
         if self._reader.cells[board.STEPS]:
             self._baseline.on_progress(now, lambda: self._read(now, node))
@@ -80,12 +85,16 @@ class Effort:
         # NCCL's own threads spin for as long as a call is pending.
         native = {t for t in reading.tasks if t.kind == "thread" and t.number not in glance.names}
         activity.add(reading, followed, native - followed if on_device else ())
-        self._sample_remote(now, reading, workers, node)
+        # A loop that polls over one connection is hardly ever seen to wait on it.
+        has_baseline = self._baseline.is_known and not on_host
+        polls = has_baseline and activity.has_new_traffic and activity.has_woken(self._own)
+        self._sample_remote(now, reading, workers, node, polls)
         worker = activity.worker if any(activity.work or ()) else None
         # Before the first step there is no baseline, and so all work counts and none is proven.
         is_helper = worker and worker.kind in ("thread", "child") and not self.own_thread_works
         if worker and is_helper and site and self._reader.cells[board.STEPS]:
-            self._helped[site] = worker
+            self._helped[site, worker] += 1
+        self._samples += 1
         self.worker = self._name(self._own if self.own_thread_works else worker, reading)
         return activity.work is not None
 
@@ -110,7 +119,9 @@ class Effort:
                 self._gloo_sockets.update(Task("socket", inode) for inode in sockets)
         return self._gloo_sockets
 
-    def _sample_remote(self, now: float, reading: Reading, workers: set[Task], node: Node) -> None:
+    def _sample_remote(
+        self, now: float, reading: Reading, workers: set[Task], node: Node, polls: bool
+    ) -> None:
         threads = [(self._pid, task.number) for task in workers if task.kind == "thread"]
         closed = self._reader.cells[board.closed_bytes_cell(self._own.number)] + sum(
             self._reader.cells[board.closed_bytes_cell(number)]
@@ -128,7 +139,7 @@ class Effort:
             if not (in_store and str(link.port) == own_store)
         }
         self.remote.sample(now, blocked, outside, closed)
-        self.talks = (self.remote.talks and not in_store) or self._rpc_began
+        self.talks = ((self.remote.talks or polls) and not in_store) or self._rpc_began
         self._rpc_began = False
         if rpc := self._training.glance.rpc:
             self.remote.note(rpc, now)
