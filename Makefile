@@ -5,15 +5,20 @@ BIN := .venv/bin
 TORCH ?= 2.6
 OLD_PYTHON := $(HANG_EXPORTER_TOOLS)/torch-$(TORCH)/bin/python
 NCCL_TESTS := $(wildcard tests/*/test_nccl_*.py)
+PAGE_TESTS := $(foreach name,scenarios paging routes,tests/rules/test_$(name).py)
 
-.PHONY: demo test test-slow test-torch test-gpu scenarios lint generate servers old-torch trainers \
-	bench bench-faults bench-overhead bench-rules test-engines victoria
+.PHONY: demo test test-pages test-slow test-torch test-gpu scenarios lint generate servers \
+	old-torch trainers bench bench-faults bench-overhead bench-rules test-engines victoria
 
 demo: .venv/.installed
 	$(BIN)/hang-exporter demo
 
 test: .venv/.dev servers
-	$(BIN)/pytest -n 4 --dist worksteal
+	$(BIN)/pytest -n 4 --dist worksteal $(PAGE_TESTS:%=--ignore=%)
+
+# Every scenario and every route, from a real job to its page.
+test-pages: .venv/.dev servers
+	$(BIN)/pytest -n 4 --dist worksteal $(PAGE_TESTS)
 
 test-slow: .venv/.dev servers trainers
 	$(BIN)/pytest -n 2 -m slow --ignore tests/rules/test_engines.py
