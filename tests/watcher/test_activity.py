@@ -83,3 +83,11 @@ def test_a_lasting_new_task_is_not_hidden_by_those_that_came_and_went():
 
 def test_a_thread_that_has_no_room_to_double_can_still_rise():
     assert len(works_at([1] * 10, usual_of([0.5] * 10))) == 10
+
+
+@pytest.mark.parametrize(("runnable", "starved"), [(0.15, True), (0.03, False)])
+def test_a_worker_that_gets_little_of_the_core_that_it_wants_is_starved(runnable, starved):
+    activity = Activity({})
+    for second in range(6):
+        activity.add(Reading(second, {SIDE: Used(0.01 * second, runnable * second)}), [SIDE], ())
+    assert (any(activity.work), activity.is_starved(SIDE)) == (False, starved)

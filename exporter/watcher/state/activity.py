@@ -12,6 +12,7 @@ from exporter.watcher.sources.usage import OTHERS, Interval, Reading, Task, Used
 
 CPU_SHARE = 0.05
 RUNNABLE_SHARE = 0.6  # on an overloaded node, work may get less than that share of a core
+_STARVED_SHARE = 2 * CPU_SHARE
 BYTES_A_SECOND = 50_000
 # A Python thread gets up to twice as much done once the training thread leaves it the GIL.
 RISE = 2.2
@@ -98,6 +99,12 @@ class Activity:
 
     def has_woken(self, task: Task) -> bool:
         return bool(self._window and self._window[-1].used.get(task, Used()).runnable)
+
+    def is_starved(self, task: Task) -> bool:
+        """Whether it has wanted enough of a core to be at work, however little it got."""
+        wanted = sum(each.used.get(task, Used()).runnable for each in self._window)
+        seconds = sum(each.seconds for each in self._window)
+        return self.has_woken(task) and wanted >= _STARVED_SHARE * seconds
 
     def is_working(self, task: Task) -> bool:
         own = [Interval(each.seconds, {task: each.used.get(task, Used())}) for each in self._window]

@@ -90,6 +90,10 @@ class Effort:
         polls = has_baseline and activity.has_new_traffic and activity.has_woken(self._own)
         self._sample_remote(now, reading, workers, node, polls)
         worker = activity.worker if any(activity.work or ()) else None
+        # The training thread may be in a poll loop, but a worker that it waits for has a task.
+        if activity.work and not worker:
+            worker = next(filter(activity.is_starved, workers - {self._own}), None)
+            activity.work = Work(computing=bool(worker))
         # Before the first step there is no baseline, and so all work counts and none is proven.
         is_helper = worker and worker.kind in ("thread", "child") and not self.own_thread_works
         if worker and is_helper and site and self._reader.cells[board.STEPS]:
