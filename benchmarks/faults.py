@@ -68,13 +68,14 @@ def make_plan(choose, kind, options):
 
 def run_rank(plan, rank, port, model):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(plan["size"]))
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS="1")
     limits = {f"{name}_limit": plan["limits"][name] for name in ("idle", "remote", "busy")}
     exporter.install(dir=plan["folder"], prometheus_port=0, **limits)
     if plan["engine"] == "trainer":
         fault_job.with_trainer(plan, rank, model)
     else:
         fault_job.with_ddp(plan, rank)
+    exporter.uninstall()  # it is ended later, with its job, and must not look hung meanwhile
     Path(plan["folder"], f"done-{rank}").touch()
     time.sleep(3600)
 

@@ -276,3 +276,15 @@ def test_a_heartbeat_on_ever_new_threads_does_not_hide_a_stuck_rank(tmp_path):
     with Job(tmp_path, script, 2, "plain", LIMIT) as job:
         incident = job.incident()
         assert (incident["cause"], incident["culprits"]) == ("absent", [1])
+
+
+def test_a_call_in_flight_does_not_excuse_the_rank_that_owes_a_key(tmp_path):
+    script = f"""{START}
+        if rank == 1:
+            work = dist.all_reduce(torch.ones(1), async_op=True)
+            time.sleep(600)  # culprit
+        dist.distributed_c10d._get_default_store().get("next_shard")
+    """
+    with Job(tmp_path, script, 2, "plain", LIMIT) as job:
+        incident = job.incident()
+        assert (incident["cause"], incident["culprits"]) == ("absent", [1])

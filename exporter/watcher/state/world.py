@@ -103,6 +103,8 @@ class World:
         live = [rank for rank in ranks if rank.state not in GONE]
         if not self.whole or not all(r.can_stall and r.state in ("idle", "gil_held") for r in live):
             return
+        if any(rank.in_store for rank in live):
+            return
         waits = {rank.rank: self.trackers[rank.rank].background_waits() for rank in live}
         if all(waits.values()) or len(live) < len(ranks):  # only listeners, which prove nothing
             return
