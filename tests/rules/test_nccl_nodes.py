@@ -4,8 +4,9 @@ import pytest
 
 from tests.rules.test_two_nodes import monitoring, nodes, the_only_page  # noqa: F401
 from tests.support import nccl
+from tests.support.privileges import needs_root
 
-pytestmark = pytest.mark.usefixtures("needs_nccl")
+pytestmark = [needs_root, pytest.mark.usefixtures("needs_nccl")]
 HANGS = """
     from on_gpu import *
     join()
