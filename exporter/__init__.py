@@ -64,6 +64,8 @@ def install(
     merge_above: int | None = None,
     thin_above: int | None = None,
     log_level: str | None = None,
+    keep_incidents: int | str | None = None,
+    keep_size: int | str | None = None,
     meter_provider: Any = None,
     tracer_provider: Any = None,
 ) -> None:
@@ -90,6 +92,8 @@ def install(
         settings = _settings.load(_given | given, warn=_warn_once)
         _given.update(given)
         try:
+            for problem in _settings.unknown_variables(os.environ):
+                _warn_once(problem)
             if _installation is None:
                 from exporter.probes.installation import Installation
 

@@ -5,7 +5,7 @@ import re
 import socket
 import sys
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
@@ -87,16 +87,30 @@ def may_restart(environ: Environ) -> bool:
 
 def is_launcher() -> bool:
     """Kubernetes operators and srun give a launcher the variables of a rank."""
-    words = [word for word in sys.orig_argv[1:] if not word.startswith("-")]
-    return bool(words and _LAUNCHERS.fullmatch(os.path.basename(words[0])))
+    return bool(_LAUNCHERS.fullmatch(os.path.basename(program(sys.orig_argv))))
+
+
+def program(command: Sequence[str]) -> str:
+    """The script or module that a Python command line runs; nothing for `-c`."""
+    words = iter(command[1:])
+    for word in words:
+        if word == "-" or not word.startswith("-"):
+            return word
+        if word == "--check-hash-based-pycs":
+            next(words, "")
+        elif option := re.fullmatch(r"-[a-zA-Z]*?([cmWX])(.*)", word, re.DOTALL):
+            value = option[2] or next(words, "")
+            if option[1] in "cm":
+                return value if option[1] == "m" else ""
+    return ""
 
 
 def scheduler(environ: Environ) -> dict[str, str]:
     """What it takes to requeue the job."""
-    found = {"slurm_job_id": environ.get("SLURM_JOB_ID", "")}
+    found = {"slurm_job_id": _slurm_job(environ)}
     if "KUBERNETES_SERVICE_HOST" in environ:
         found["k8s_namespace"] = environ.get("POD_NAMESPACE") or _service_account_namespace()
-        found["k8s_job"] = environ.get("JOB_NAME") or _kubernetes_job(environ)
+        found["k8s_job"] = _kubernetes_job(environ)
     return {name: value for name, value in found.items() if value}
 
 
@@ -107,9 +121,18 @@ def run_name(environ: Environ, rendezvous: Rendezvous | None, origin: int) -> st
     known = scheduler(environ)
     if run_id := _torchrun_id(environ):
         # People reuse ids such as 0 or 123, so the scheduler's name for the job comes first.
-        return "/".join(filter(None, (_scheduled_name(known), run_id)))
+        adds_nothing = run_id in (
+            environ.get("SLURM_JOB_ID"),
+            known.get("slurm_job_id"),
+            known.get("k8s_job"),
+        )
+        name = _scheduled_name(known)
+        return name if name and adds_nothing else "/".join(filter(None, (name, run_id)))
     if ray_job := environ.get("RAY_JOB_ID"):
-        return f"ray-{ray_job}"
+        # Every Ray cluster numbers its jobs from 1.
+        cluster = environ.get("RAY_CLUSTER_NAME") if "k8s_job" in known else None
+        place = f"{known.get('k8s_namespace', 'default')}/{cluster}/" if cluster else ""
+        return f"{place}ray-{ray_job}"
     if name := _scheduled_name(known):
         return name
     return rendezvous.name if rendezvous else f"{host_name()}-{origin}"
@@ -169,9 +192,27 @@ def _service_account_namespace() -> str:
         return ""
 
 
+def _slurm_job(environ: Environ) -> str:
+    """One task of an array bears the array's own id, and to requeue that restarts every task."""
+    array, task = environ.get("SLURM_ARRAY_JOB_ID"), environ.get("SLURM_ARRAY_TASK_ID")
+    return f"{array}_{task}" if array and task else environ.get("SLURM_JOB_ID", "")
+
+
 def _kubernetes_job(environ: Environ) -> str:
-    """Operators name a job's pods JOB-0, JOB-worker-3, JOB-node-0-1 and so on."""
-    for name in (environ.get("MASTER_ADDR", "").partition(".")[0], host_name()):
-        if match := re.fullmatch(r"(.+?)(-(master|worker|node|launcher))?(-\d{1,4}){1,2}", name):
-            return match[1]
-    return ""
+    """The name of the Job, JobSet, Kubeflow job or Ray cluster that this pod belongs to."""
+    address = environ.get("MASTER_ADDR") or environ.get("PET_MASTER_ADDR", "")
+    first_pod, service, *_ = f"{address}.".split(".")
+    given = environ.get("JOB_NAME", "")
+    # A JobSet's pod is SET-ROLE-REPLICA-INDEX.SET, and is in the Job SET-ROLE-REPLICA.
+    member = rf"{re.escape(service)}-.+-\d+"
+    in_jobset = re.fullmatch(rf"{re.escape(service)}-.+-0-\d+", first_pod)
+    if in_jobset and (not given or re.fullmatch(member, given)):
+        return service
+    if name := given or environ.get("RAY_CLUSTER_NAME"):
+        return name
+    # An Indexed Job's pod is JOB-INDEX, and a Kubeflow job's is JOB-ROLE-INDEX.
+    is_indexed = "JOB_COMPLETION_INDEX" in environ
+    role = "" if is_indexed else "-(?:master|worker|node|launcher)"
+    found = re.fullmatch(rf"(.+?)(?:{role})?-0", first_pod)
+    found = found or re.fullmatch(rf"(.+){role}-\d+", host_name())
+    return found[1] if found else ""

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Annotated, Any, NamedTuple, get_args
 
 OFF = 1e9  # seconds: a limit that is never reached, and that JSON and PromQL take as a number
@@ -93,6 +93,24 @@ def _command(value: object) -> str:
     return shlex.join([os.path.abspath(program), *words[1:]])
 
 
+def _count(value: object) -> int | None:
+    if (text := str(value).strip().lower()) in ("0", "off"):
+        return None
+    if not re.fullmatch("[0-9]{1,9}", text):
+        raise ValueError("expected a whole number, or off")
+    return int(text) or None
+
+
+def _size(value: object) -> int | None:
+    """Bytes, from text such as `500MB`, `2GiB` or Kubernetes's `2Gi`."""
+    if (text := str(value).strip().lower()) in ("0", "off"):
+        return None
+    if not (found := re.fullmatch(r"([0-9]{1,30}(?:\.[0-9]{1,9})?) *(?:([kmgt])(i?))?b?", text)):
+        raise ValueError("expected a size such as 500MB or 2GiB, or off")
+    power = " kmgt".index(found[2] or " ")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power) or None
+
+
 def _whole(maximum: int) -> Callable[[object], int]:
     def parse(value: object) -> int:
         if not re.fullmatch(r"[0-9]{1,9}", text := str(value).strip()) or int(text) > maximum:
@@ -122,6 +140,8 @@ class Settings(NamedTuple):
     thin_above: Annotated[int, _whole(1 << 20)] = 16384
     log_level: Annotated[str, _one_of("debug", "info", "warning", "error")] = "warning"
     remote_limit: Annotated[float, limit] = 300.0
+    keep_incidents: Annotated[int | None, _count] = None
+    keep_size: Annotated[int | None, _size] = None
 
     @property
     def listen_host(self) -> str:
@@ -134,6 +154,12 @@ class Settings(NamedTuple):
 
 
 _PARSERS = {name: get_args(hint)[-1] for name, hint in Settings.__annotations__.items()}
+_PREFIX = re.compile(r"HANG[_-]?EXPORT[A-Z]*[_-]*", re.IGNORECASE)
+# Kubernetes sets the first two for a Service that bears our name. The Makefile has the others.
+_NO_SETTING = re.compile(
+    r"HANG_EXPORTER_(\w*SERVICE_(HOST|PORT)\w*|\w*PORT_\d+_\w+|TOOLS|TEST_\w+)"
+)
+_TOLD = "_HANG_EXPORTER_UNKNOWN"
 
 
 def variables(name: str) -> tuple[str, ...]:
@@ -142,6 +168,28 @@ def variables(name: str) -> tuple[str, ...]:
         return (f"OTEL_EXPORTER_{name.upper()}",)
     ours = f"HANG_EXPORTER_{name.upper()}"
     return (ours, "MILES_DEBUG_PYSPY_DUMP_INTERVAL") if name == "dump_interval" else (ours,)
+
+
+def unknown_variables(environ: MutableMapping[str, str]) -> list[str]:
+    """A warning for each variable that looks like ours and is not. Children do not repeat it."""
+    known = {variable for name in _PARSERS for variable in variables(name)}
+    told = environ.get(_TOLD, "").split()
+    unknown = [
+        variable
+        for variable, value in sorted(environ.items())
+        if _PREFIX.match(variable) and variable not in (*known, *told)
+        if not (_NO_SETTING.fullmatch(variable) or value.startswith("tcp://"))
+    ]
+    if unknown:
+        environ[_TOLD] = " ".join([*told, *unknown])
+    return [f"{name[:100]} is not a setting and is ignored{_advice(name)}" for name in unknown]
+
+
+def _advice(variable: str) -> str:
+    import difflib  # only now: every rank loads this module
+
+    nearest = difflib.get_close_matches(_PREFIX.sub("", variable[:100]).lower(), _PARSERS, 1)
+    return f"; did you mean {variables(nearest[0])[0]}?" if nearest else ""
 
 
 def checked(label: str, value: object, parser: Callable[[object], Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Settings, and the names that a job's environment gives it."""
+"""Settings."""
 
 import subprocess
 import sys
@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 import exporter
 from exporter import identity, settings
-from exporter.identity import Rendezvous
 from exporter.outputs import otlp_settings
 from tests.support.job import ROOT, hang_exporter
 
@@ -47,6 +46,8 @@ BAD = {
     "dump_interval": ["10ms"],
     "log_level": ["loud"],
     "in_process": ["maybe"],
+    "keep_incidents": ["-1", "many", 1.5],
+    "keep_size": ["-1", "5 parsecs", "MB", "1e400"],
     "meter_provider": [object()],
 }
 
@@ -78,6 +79,47 @@ def test_a_bad_variable_is_one_warning_in_a_trainer_and_an_error_on_the_command_
     assert (command.returncode, command.stderr) == (2, f"hang-exporter: {problem}\n")
 
 
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("1500", 1500), ("500MB", 500_000_000), ("1.5 GiB", 3 << 29), ("2Gi", 2 << 30), ("off", None)],
+)
+def test_sizes(text, size):
+    assert settings.parse("keep_size", text) == size
+
+
+@pytest.mark.parametrize(
+    ("variable", "nearest"),
+    [
+        ("HANG_EXPORTER_IDLE_LIMT", "HANG_EXPORTER_IDLE_LIMIT"),
+        ("HANG_EXPORT_DIR", "HANG_EXPORTER_DIR"),
+        ("hang_exporter_on_hang", "HANG_EXPORTER_ON_HANG"),
+        ("HANG_EXPORTER_PROMETHEUS_PORT", "OTEL_EXPORTER_PROMETHEUS_PORT"),
+        ("HANG_EXPORTER_XYZZY", None),
+    ],
+)
+def test_a_misspelt_variable_gets_the_nearest_name(variable, nearest):
+    advice = f"; did you mean {nearest}?" if nearest else ""
+    assert settings.unknown_variables({variable: "1"}) == [
+        f"{variable} is not a setting and is ignored{advice}"
+    ]
+
+
+def test_settings_and_the_variables_of_a_kubernetes_service_get_no_warning():
+    environ = {each: "1" for name in settings.Settings._fields for each in settings.variables(name)}
+    environ |= {"HANG_EXPORTER_SERVICE_HOST": "h", "HANG_EXPORTER_PORT": "tcp://h:9464"}
+    environ |= {"HANG_EXPORTER_PORT_9464_TCP_ADDR": "h", identity.WATCHER_KEY: "k"}
+    assert settings.unknown_variables(environ) == []
+
+
+def test_a_misspelt_variable_is_one_warning_and_stops_nothing():
+    env = {"HANG_EXPORTER_IDLE_LIMT": "5"}
+    trainer = [sys.executable, "-c", "import exporter; exporter.install(); exporter.step(1)"]
+    alone = subprocess.run(trainer, env=env, cwd=ROOT, text=True, capture_output=True)
+    for result in (alone, hang_exporter("run", "--", *trainer, env=env)):
+        assert result.returncode == 0
+        assert result.stderr.count("did you mean HANG_EXPORTER_IDLE_LIMIT?") == 1
+
+
 def test_every_setting_is_an_argument_of_install_and_is_documented():
     manual = (ROOT / "docs" / "settings.md").read_text()
     for name in settings.Settings._fields:
@@ -101,38 +143,3 @@ def test_otlp_targets(variables, metrics, traces):
         None,
         None,
     )
-
-
-POD = {"KUBERNETES_SERVICE_HOST": "k", "POD_NAMESPACE": "team"}
-
-
-@pytest.mark.parametrize(
-    ("environ", "name"),
-    [
-        ({"TORCHELASTIC_RUN_ID": "exp7"}, "exp7"),
-        ({"TORCHELASTIC_RUN_ID": "none", "MASTER_ADDR": "n1", "MASTER_PORT": "29500"}, "n1:29500"),
-        ({"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}, f"{identity.host_name()}:29500"),
-        ({"SLURM_JOB_ID": "42", "TORCHELASTIC_RUN_ID": "0"}, "slurm-42/0"),
-        ({"SLURM_JOB_ID": "42", "SLURM_STEP_ID": "3"}, "slurm-42"),
-        (POD | {"JOB_NAME": "llama"}, "team/llama"),
-        (POD | {"MASTER_ADDR": "llama-7b-master-0.team.svc"}, "team/llama-7b"),
-        (POD | {"MASTER_ADDR": "llama-node-0-0.llama"}, "team/llama"),
-        ({"RAY_JOB_ID": "01000000"}, "ray-01000000"),
-        ({}, f"{identity.host_name()}-7"),
-    ],
-)
-def test_run_names(environ, name):
-    assert identity.run_name(environ, Rendezvous.find(environ), origin=7) == name
-
-
-def test_two_torchruns_with_one_id_or_in_one_slurm_step_get_a_watcher_each():
-    def key(**environ):
-        return identity.watcher_key(environ, None, Rendezvous.find(environ), None)
-
-    first, again, second = (
-        key(TORCHELASTIC_RUN_ID="1", TORCHELASTIC_ERROR_FILE=f"/tmp/{folder}/attempt_{n}/0/e.json")
-        for folder, n in (("a", 0), ("a", 1), ("b", 0))
-    )
-    assert first == again != second
-    step = {"SLURM_JOB_ID": "4", "SLURM_STEP_NUM_TASKS": "2", "TORCHELASTIC_RUN_ID": "none"}
-    assert key(**step, MASTER_PORT="1") != key(**step, MASTER_PORT="2")

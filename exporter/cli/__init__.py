@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from exporter.settings import SettingError
+from exporter.settings import SettingError, unknown_variables
 
 COMMANDS = {
     "run": "run a training command with the exporter installed in every rank",
@@ -35,7 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="hang-exporter", description="Detect hung PyTorch training."
     )
-    commands = parser.add_subparsers(dest="subcommand", required=True, metavar="COMMAND")
+    parser.add_argument("--version", action="store_true", help="print the version and exit")
+    commands = parser.add_subparsers(dest="subcommand", metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if arguments[:1] == [name]:  # import only what runs: `run` sits in front of every job
@@ -43,6 +44,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             module.configure(command)
             command.set_defaults(main=module.main)
     options = parser.parse_args(arguments)
+    if options.version:
+        from importlib.metadata import version  # which is slow to import
+
+        print(f"hang-exporter {version('hang-exporter')}")
+        return 0
+    if options.subcommand is None:
+        parser.error("the following arguments are required: COMMAND")
+    for problem in unknown_variables(os.environ):
+        warn(problem)
     try:
         return int(options.main(options))
     except (CommandError, SettingError) as error:

@@ -9,6 +9,7 @@ import regex
 
 from exporter import settings, spawn
 from exporter.cli import CommandError, warn, watchers
+from exporter.cli.flags import DEFAULT_FOLDER
 from exporter.model.codec import decode, encode
 from exporter.model.snapshots import Incident
 from exporter.outputs import files, otlp_settings, text
@@ -33,7 +34,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--native", action="store_true", help="with native frames, which pauses each process"
     )
     parser.add_argument("--json", action="store_true", help="print each dump as a line of JSON")
-    parser.add_argument("--dir", metavar="FOLDER", help="where the dump files go")
+    parser.add_argument(
+        "--dir", metavar="FOLDER", help=f"where the files go (default: {DEFAULT_FOLDER})"
+    )
 
 
 def main(options: argparse.Namespace) -> int:

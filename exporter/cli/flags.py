@@ -9,26 +9,42 @@ from exporter.settings import SettingError, Settings
 
 _FLAGS = {
     "idle_limit": ("TIME", "how long ranks may be idle, such as 90, 90s, 5m or off"),
-    "startup_limit": ("TIME", "the same before the first step (default: 5m)"),
-    "remote_limit": ("TIME", "how long a rank may wait for a silent service (default: 5m)"),
+    "startup_limit": ("TIME", "the same before the first step"),
+    "remote_limit": ("TIME", "how long a rank may wait for a silent service"),
     "busy_limit": ("TIME", "how long a busy rank may hold the others up"),
     "dir": ("FOLDER", "where incident files and dumps go"),
+    "keep_incidents": ("NUMBER", "keep only so many incident and failure files there"),
+    "keep_size": ("SIZE", "and only so much of them, such as 500MB"),
     "run": ("NAME", "the job's name: equal on all its nodes, different for two jobs"),
     "dump_interval": ("TIME", "dump all stacks this often"),
-    "on_hang": ("ACTION", "report (the default) or terminate"),
+    "on_hang": ("ACTION", "report or terminate"),
     "on_hang_exec": ("COMMAND", "run this once a hang, with the incident file's path"),
     "terminate_after": ("TIME", "how long terminate waits, so that the page can leave"),
-    "prometheus_host": ("HOST", "serve /metrics on this address (default: localhost)"),
-    "prometheus_port": ("PORT", "and on this port, or the next free one (default: 9464)"),
+    "prometheus_host": ("HOST", "serve /metrics on this address"),
+    "prometheus_port": ("PORT", "and on this port, or the next free one"),
     "file_sd_dir": ("FOLDER", "announce /metrics to Prometheus's file_sd here"),
-    "log_level": ("LEVEL", "of the watcher's own log: debug, info, warning (the default) or error"),
+    "log_level": ("LEVEL", "of the watcher's own log: debug, info, warning or error"),
+}
+DEFAULT_FOLDER = "HANG_EXPORTER_DIR, or else ~/.local/state/hang-exporter"
+# What it means that a setting is None, where that is not "off".
+_WHEN_UNSET = {
+    "busy_limit": "80%% of the group's timeout, 30m at most",
+    "dir": "~/.local/state/hang-exporter",
+    "run": "from the scheduler or the launcher",
+    "terminate_after": "three scrapes or pushes and 5s",
+    "prometheus_host": "localhost; every address with --file-sd-dir",
 }
 
 
-def add_setting_flags(parser: argparse.ArgumentParser) -> None:
+def add_setting_flags(parser: argparse.ArgumentParser, **defaults: float) -> None:
     group = parser.add_argument_group("settings (each wins over its environment variable)")
+    values = Settings._field_defaults | defaults
     for name, (metavar, help) in _FLAGS.items():
-        group.add_argument(_flag(name), dest=name, metavar=metavar, help=help)
+        default = _WHEN_UNSET.get(name, "off") if values[name] is None else values[name]
+        shown = f"{default:g}s" if isinstance(default, float) else default
+        group.add_argument(
+            _flag(name), dest=name, metavar=metavar, help=f"{help} (default: {shown})"
+        )
 
 
 def given_settings(options: argparse.Namespace) -> dict[str, object]:

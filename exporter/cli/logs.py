@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="print a JSON object for each change of step and exit; FILE may then be - or a pipe",
     )
     add_log_flags(parser, with_file=True)
-    add_setting_flags(parser)
+    add_setting_flags(parser, idle_limit=LOG_IDLE_LIMIT)
 
 
 def main(options: argparse.Namespace) -> int:

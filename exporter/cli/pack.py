@@ -47,7 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--runbook-base",
         default=Options.runbook_base,
         metavar="URL",
-        help="where you publish rules/runbooks/",
+        help="where you publish rules/runbooks/ (default: %(default)s)",
     )
     group.add_argument(
         "--xpu-timer-job-label",

@@ -12,6 +12,7 @@ import msgspec
 from tqdm import tqdm
 
 from exporter.cli import CommandError
+from exporter.cli.flags import DEFAULT_FOLDER
 from exporter.diagnosis.join import Episode, episodes, join
 from exporter.diagnosis.summary import name_ranks
 from exporter.model.snapshots import Incident
@@ -21,6 +22,7 @@ from exporter.readers import incident_files
 from exporter.readers.flight import files as flight_files
 from exporter.readers.flight import hangs
 from exporter.readers.incident_files import BadFile
+from exporter.settings import Settings
 
 T = TypeVar("T")
 
@@ -31,8 +33,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "paths",
         metavar="PATH",
-        nargs="+",
-        help="incident files, our dumps or torch's flight-recorder dumps, or folders to search",
+        nargs="*",
+        help="incident files, our dumps or torch's flight-recorder dumps, or folders to search "
+        f"(default: {DEFAULT_FOLDER})",
     )
     form = parser.add_mutually_exclusive_group()
     form.add_argument(
@@ -54,6 +57,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> int:
     if options.html and options.html.endswith(".json"):
         raise CommandError(f"--html would overwrite {options.html}; put --html after the paths")
+    own_folder = Settings(dir=os.environ.get("HANG_EXPORTER_DIR", "").strip()).folder
+    options.paths = options.paths or [own_folder]
+    with contextlib.suppress(MemoryError):  # the error holds the memory until it is left behind
+        return _report(options)
+    raise CommandError("out of memory; name fewer files, such as the folder of one run")
+
+
+def _report(options: argparse.Namespace) -> int:
     numbered = flight_files.numbered(options.paths)
     dumps = flight_files.dumps_among(numbered)
     files = _Files(options.paths, set(dumps))
@@ -156,6 +167,8 @@ class _Files:
                 del self.outlines[name]
         if len(loaded) < len(episode.files):
             raise BadFile
+        if excess := incident_files.excess(loaded):
+            raise CommandError(f"{len(loaded)} files, such as {name}, together hold {excess}")
         return join(loaded)
 
     def skip(self, name: str, reason: str) -> None:

@@ -103,5 +103,5 @@ def _describe(job: Incident) -> str:
     title = f"{job.run}: {seen} rank{'s' * (size > 1)}, attempt {job.attempt}"
     verdict = f"HANG ({job.cause}): {job.summary}" if job.cause else job.summary
     faults = {f"Degraded: {why}" for rank in job.ranks for why in rank.faults.values()}
-    lines = [title, verdict, *rank_table(job.ranks), *sorted(faults)]
+    lines = [title, verdict, *rank_table(job.ranks, processes=True), *sorted(faults)]
     return "".join(f"{printable(line)}\n" for line in lines)

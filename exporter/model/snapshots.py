@@ -149,6 +149,7 @@ class Rank:
     attempt: int = 0
     host: str = ""
     pid: int = 0
+    script: str = ""  # without its arguments, which may hold secrets
     scheduler: dict[str, str] = field(default_factory=dict)  # slurm_job_id, k8s_namespace, k8s_job
     # A flight recorder's dump shows only operations: `idle` then means that it waits in none.
     source: Source = "live"

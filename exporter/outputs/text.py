@@ -1,5 +1,6 @@
 """Verdicts and stacks for a terminal or a job's log."""
 
+import os
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -76,7 +77,7 @@ def periodic_lines(dump: Incident) -> Iterator[str]:
     yield from (f"Note: {note}" for note in dump.notes)
 
 
-def rank_table(ranks: Sequence[Rank], most: int = 64) -> list[str]:
+def rank_table(ranks: Sequence[Rank], most: int = 64, processes: bool = False) -> list[str]:
     """One row a rank or, beyond `most` ranks, one row for those that look alike."""
     rows: dict[tuple[object, ...], list[Rank]] = defaultdict(list)
     for rank in sorted(ranks, key=lambda rank: rank.rank):
@@ -93,6 +94,10 @@ def rank_table(ranks: Sequence[Rank], most: int = 64) -> list[str]:
             name_stall(same),
             _doing(first),
         ))  # fmt: skip
+    if processes and any(rank.pid for rank in ranks):
+        cells = [(str(same[0].pid), printable(os.path.basename(same[0].script))) for same in shown]
+        for row, process in enumerate([("PID", "SCRIPT"), *cells]):
+            table[row] = (*table[row][:-1], *process, table[row][-1])
     if ranks and all(rank.source != "live" for rank in ranks):  # no host or step is known
         table = list(zip(*(c for c in zip(*table, strict=True) if any(c[1:])), strict=True))
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]

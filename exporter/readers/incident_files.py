@@ -9,9 +9,12 @@ from typing import Any
 
 from exporter.model import codec
 from exporter.model.snapshots import Incident
-from exporter.ranges import MAX_RANKS, parse_ranks
+from exporter.ranges import MAX_RANKS, count_ranks
 
 MAX_BYTES = 512 << 20
+# Few bytes can stand for much memory: up to 200 bytes a value, 700 a rank and 40 a member.
+MOST_VALUES = 6_000_000  # in a file
+MOST_RANKS, MOST_MEMBERS = 1 << 18, 1 << 23  # in the files of one hang
 NAMES = ("incident-*.json", "dump-*.json")
 _DETAILS = ("stack", "threads", "children", "pending", "recent", "wait_counters")
 
@@ -39,14 +42,30 @@ def load(path: str, outline: bool = False) -> Incident:
         newer = data["version"] > Incident().version
         advice = "; upgrade hang-exporter" if newer else ""
         raise BadFile(f"its format is version {data['version']}, and this reads version 1{advice}")
+    if isinstance(data["ranks"], list) and len(data["ranks"]) > MOST_RANKS:
+        raise BadFile(f"it holds more than {MOST_RANKS:,} ranks")
     if outline and isinstance(data["ranks"], list):
         for rank in data["ranks"]:
             for key in _DETAILS if isinstance(rank, dict) else ():
                 rank.pop(key, None)
     try:
-        return _checked(codec.decode(Incident, data))
+        incident = _checked(codec.decode(Incident, data))
+        if too_much := excess([incident]):
+            raise BadFile(f"it holds {too_much}")
     except ValueError as error:
         raise BadFile(f"damaged: {error}") from None
+    return incident
+
+
+def excess(files: Sequence[Incident]) -> str:
+    """The limit that these files pass together, if any."""
+    ranks = [rank for file in files for rank in file.ranks]
+    if len({rank.rank for rank in ranks}) > MOST_RANKS:
+        return f"more than {MOST_RANKS:,} ranks"
+    groups = {group.members for rank in ranks for group in rank.groups.values()}
+    if sum(map(count_ranks, groups)) > MOST_MEMBERS:
+        return f"groups with more than {MOST_MEMBERS:,} members in all"
+    return ""
 
 
 def _walk(folder: str, skip: Callable[[str, str], None]) -> Iterator[str]:
@@ -77,6 +96,8 @@ def _parse(path: str) -> Any:
     text = content.decode(json.detect_encoding(content), errors="replace").strip("\ufeff\0\x1a")
     if not text.strip():
         raise BadFile("empty")
+    if sum(map(text.count, ",[{")) > MOST_VALUES:
+        raise BadFile(f"it holds more than {MOST_VALUES:,} JSON values")
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -92,6 +113,4 @@ def _checked(incident: Incident) -> Incident:
     for rank in incident.ranks:
         if not (0 <= rank.rank < MAX_RANKS and 0 <= rank.world_size <= MAX_RANKS):
             raise ValueError(f"a rank or a world size is outside 0 to {MAX_RANKS}")
-        for group in rank.groups.values():
-            parse_ranks(group.members)
     return incident

@@ -8,6 +8,7 @@ import uuid
 
 import psutil
 import pytest
+import tomllib
 
 from tests.support import nccl
 from tests.support.job import BLOCKED_RANK, JOBS, QUICK, ROOT, Job, hang_exporter
@@ -31,6 +32,9 @@ def test_status_and_dump_on_a_hung_job(tmp_path):
             assert (down in status.stderr) == bool(urls)
             (as_json,) = job.command_json("status", *urls)["jobs"]
             assert (as_json["cause"], as_json["culprits"]) == ("absent", [1])
+        *_, waiter, culprit = hang_exporter("status", "--run", run).stdout.splitlines()
+        for row, pid in zip((waiter, culprit), job.pids().values(), strict=True):
+            assert f" {pid} blocked_rank.py " in " ".join(row.split())
         dump = hang_exporter("dump", "--run", run, "--native", env=job.env)
         assert f"wait from {job.line_of('gate')}" in dump.stdout
         assert "with native frames" in dump.stdout
@@ -49,9 +53,11 @@ def test_status_joins_nodes_of_which_none_has_the_answer(tmp_path):
         env = world | {"RANK": str(rank), "_HANG_EXPORTER_WATCHER": uuid.uuid4().hex}
         return Job(tmp_path / str(rank), BLOCKED_RANK, 1, "python", env)
 
+    world["HANG_EXPORTER_ON_HANG"] = "terminate"
     with node(0) as first, node(1) as second:
         for each in (first, second):
             each.printed("the verdict is left to the rules")
+            each.printed("on_hang=terminate will not act on this node")
         urls = [f"http://127.0.0.1:{each.port}/metrics" for each in (first, second)]
         (job,) = json.loads(hang_exporter("status", "--json", *urls).stdout)["jobs"]
         assert (job["cause"], job["culprits"]) == ("absent", [1])
@@ -81,6 +87,21 @@ def test_bad_input_gets_one_line_that_names_it(words, message):
     assert result.returncode != 0
     assert message in result.stderr
     assert result.stderr.count("\n") == 1
+
+
+def test_the_version_is_the_packages():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert hang_exporter("--version").stdout == f"hang-exporter {version}\n"
+    assert "required: COMMAND" in hang_exporter().stderr
+
+
+@pytest.mark.parametrize(("command", "idle_limit"), [("run", "30s"), ("logs", "600s")])
+def test_the_help_gives_each_settings_default(command, idle_limit):
+    text = hang_exporter(command, "--help", env={"COLUMNS": "500"}).stdout
+    section = text.partition("\nsettings")[2].partition("\n\n")[0]
+    idle, *others = section.split("\n  --")[1:]
+    assert idle.endswith(f"(default: {idle_limit})")
+    assert others and all("(default: " in flag for flag in others)
 
 
 def test_dump_every_reaches_processes_that_never_installed_us(tmp_path):

@@ -55,6 +55,15 @@ def test_folders_are_searched_and_a_file_counts_once(tmp_path, report):
     assert out.count("dump-") == 3 and err == ""
 
 
+def test_with_no_path_the_watchers_own_folder_is_read(tmp_path, report, monkeypatch):
+    write_nodes(tmp_path / "hang-exporter" / "llama", hung_world(12, 5, per_node=4))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setenv("HANG_EXPORTER_DIR", str(tmp_path / "empty"))
+    assert str(tmp_path / "empty") in report(status=2).err
+    monkeypatch.delenv("HANG_EXPORTER_DIR")
+    assert report().out.startswith(RANK_5)
+
+
 def test_a_recorded_verdict_on_the_whole_world_stands():
     recorded = file_of(hung_world(4, 1), cause="transport", summary="as it was seen")
     later = file_of(hung_world(4, 1, stalled=90), notes=("py-spy did not return",))

@@ -106,6 +106,24 @@ def test_a_command_that_overruns_is_ended_and_said_so(tmp_path, monkeypatch):
     wait_for(lambda: (found := procfs.process(pid)) is None or found.exiting, "its child to end")
 
 
+def test_terminate_waits_longer_for_a_scraper_that_comes_meanwhile(tmp_path):
+    settings = Settings(dir=str(tmp_path), on_hang="terminate")
+    hang = OpenIncident(
+        Incident(run="r", cause="stalled"), "m", settings, Reporter(print, Faults()), lambda: None
+    )
+    delays = [0.5, 600]
+
+    def page_delay():
+        if len(delays) == 1:
+            hang.over.set()
+        return delays.pop(0)
+
+    with subprocess.Popen(["sleep", "600"]) as rank:
+        actions.act(hang, [procfs.process(rank.pid)], page_delay)
+        rank.terminate()
+        assert rank.wait() == -15
+
+
 def test_a_process_that_has_taken_a_ranks_pid_is_not_signalled():
     with subprocess.Popen(["sleep", "600"]) as bystander:
         known = procfs.process(bystander.pid)

@@ -2,7 +2,9 @@
 
 import gzip
 import http.client
+import random
 import socket
+import time
 from contextlib import closing
 
 import pytest
@@ -11,6 +13,7 @@ from exporter.model.snapshots import Rank
 from exporter.outputs.metrics import samples
 from exporter.outputs.prometheus import render
 from exporter.watcher.export import metrics_server
+from exporter.watcher.export.scrape_intervals import Reader, ScrapeIntervals
 from exporter.watcher.faults import Faults
 
 POINTS = list(samples([Rank(rank=0, run="r")], 1.0))
@@ -68,3 +71,33 @@ def test_the_oldest_client_makes_way_for_one_too_many(address, monkeypatch):
     with socket.create_connection(address, 30) as oldest:
         assert ask(address, "GET", "/metrics")[0] == 200
         assert oldest.recv(1) == b""
+
+
+def test_curl_between_two_scrapes_is_not_taken_for_the_scraper():
+    listener = metrics_server.listen("127.0.0.1", 0)
+    with closing(metrics_server.MetricsServer(listener, lambda: POINTS, Faults())) as server:
+        address, prometheus = (
+            ("127.0.0.1", server.port),
+            {"X-Prometheus-Scrape-Timeout-Seconds": "9"},
+        )
+        assert server.intervals.longest(time.monotonic()) is None
+        for headers in (prometheus, {}, {}):
+            ask(address, "GET", "/metrics", **headers)
+            assert server.intervals.longest(time.monotonic()) == 60  # until it comes again
+        ask(address, "GET", "/metrics", **prometheus)
+        assert server.intervals.longest(time.monotonic()) < 60
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_other_readers_never_shorten_a_scrapers_interval(seed):
+    chance, intervals = random.Random(seed), ScrapeIntervals()
+    slow = Reader("10.0.0.1", "Prometheus/3", "10")
+    others = [slow._replace(address="10.0.0.2"), Reader("10.0.0.1", "curl/8", "")]
+    visits = [(float(at), slow) for at in range(0, 900, 60)]
+    visits += [
+        (chance.uniform(0, 840), chance.choice(others)) for _ in range(chance.randrange(500))
+    ]
+    for at, reader in sorted(visits):
+        intervals.note(reader, at)
+        assert intervals.longest(at) >= 60
+    assert intervals.longest(2000) is None

@@ -33,6 +33,7 @@ def introduce(
         run=settings.run or identity.run_name(environ, rendezvous, spawner or os.getpid()),
         world=_world(writer, size, rendezvous),
         attempt=identity.attempt(environ),
+        script=_script()[-200:],
         scheduler=identity.scheduler(environ),
         supervised="TORCHELASTIC_RUN_ID" in environ or spawn_index is not None,
         launcher=os.getppid() if identity.may_restart(environ) else 0,
@@ -50,3 +51,8 @@ def _world(writer: BoardWriter, size: int, rendezvous: Rendezvous | None) -> str
     if writer.facts.get("ray_role") == "driver":
         return identity.DRIVER_WORLD
     return f"pid{os.getpid()}" if size == 1 else "0"
+
+
+def _script() -> str:
+    """A process from `multiprocessing.spawn` runs `-c`, and takes over its parent's `argv`."""
+    return identity.program(sys.orig_argv) or str(next(iter(sys.argv), ""))

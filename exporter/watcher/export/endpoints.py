@@ -31,8 +31,6 @@ class Endpoints:
         self.warnings: list[str] = []
         self._otlp = otlp_settings.load(os.environ, self.warnings.append)
         self.pusher = Pusher(self._otlp, key, collect, faults)
-        self._scraped_at: float | None = None
-        self._scrape_interval = 0.0
         self._stopped = threading.Event()
 
     @property
@@ -49,7 +47,11 @@ class Endpoints:
     def page_delay(self) -> float:
         """How long a hang must stay visible for a Prometheus to page; 0 if none reads us."""
         intervals = [self._otlp.interval] if self._otlp.metrics else []
-        intervals += [] if self._scraped_at is None else [self._scrape_interval]
+        server = self.server
+        if server and (scraped := server.intervals.longest(time.monotonic())) is not None:
+            intervals.append(scraped)
+        if self._settings.file_sd_dir:  # Prometheus may not have found us yet
+            intervals.append(0.0)
         if not intervals:
             return 2.0 if self._otlp.traces else 0.0
         return min(max(_SHORTEST_PAGE_DELAY, 3 * max(intervals) + 5), _LONGEST_PAGE_DELAY)
@@ -77,7 +79,7 @@ class Endpoints:
         ):
             if not self.server:
                 listener = metrics_server.listen(host, self._settings.prometheus_port, port_wait)
-                self.server = metrics_server.MetricsServer(listener, self._scrape, self._faults)
+                self.server = metrics_server.MetricsServer(listener, self._collect, self._faults)
                 log.info("serving /metrics on %s:%d", host, self.server.port)
         if self.server and folder:
             with self._faults.guard("export", "write in HANG_EXPORTER_FILE_SD_DIR"):
@@ -85,10 +87,3 @@ class Endpoints:
                 files.save_target(folder, address, self.server.port)
                 return True
         return bool(self.server) and not folder
-
-    def _scrape(self) -> list[Sample]:
-        now = time.monotonic()
-        if self._scraped_at is not None:
-            self._scrape_interval = now - self._scraped_at
-        self._scraped_at = now
-        return self._collect()

@@ -15,6 +15,7 @@ from prometheus_client import make_wsgi_app
 from exporter.outputs.metrics import Sample
 from exporter.outputs.prometheus import Collector
 from exporter.watcher import log, log_file, threads
+from exporter.watcher.export.scrape_intervals import Reader, ScrapeIntervals
 from exporter.watcher.faults import Faults
 
 PORTS_TRIED = 256
@@ -52,6 +53,7 @@ class MetricsServer:
         self, listener: socket.socket, collect: Callable[[], list[Sample]], faults: Faults
     ) -> None:
         self.listener, self._faults = listener, faults
+        self.intervals = ScrapeIntervals()
         self._metrics = make_wsgi_app(Collector(collect))
         self.base_environ = {"SERVER_NAME": "", "SERVER_PORT": ""}  # for wsgiref, as is `get_app`
         self.port: int = listener.getsockname()[1]
@@ -93,7 +95,8 @@ class MetricsServer:
     async def _answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             request = await reader.readuntil(b"\r\n\r\n")
-            writer.write(_Exchange(request, ("", 0), self).wfile.getvalue())  # type: ignore[arg-type]
+            peer = writer.get_extra_info("peername")
+            writer.write(_Exchange(request, peer, self).wfile.getvalue())  # type: ignore[arg-type]
         except asyncio.LimitOverrunError:
             writer.write(_TOO_LARGE)
         writer.close()
@@ -105,6 +108,7 @@ class MetricsServer:
         elif environ["PATH_INFO"] not in ("/metrics", "/"):
             status = "404 Not Found"
         else:
+            self.intervals.note(Reader.of(environ), time.monotonic())
             with self._faults.guard("export", "answer a scrape"):
                 body = self._metrics(environ | {"REQUEST_METHOD": "GET", "QUERY_STRING": ""}, start)
                 return list(body) if method == "GET" else iter([b""])

@@ -5,9 +5,12 @@ import os
 import shlex
 import signal
 import subprocess
+import time
 from collections.abc import Callable, Sequence
 
 from exporter.ranges import format_ranks
+from exporter.settings import Settings
+from exporter.watcher import threads
 from exporter.watcher.incidents.open_incident import OpenIncident
 from exporter.watcher.sources import procfs
 
@@ -18,15 +21,38 @@ _SAVE_DEADLINE = 10.0
 def act(
     hang: OpenIncident, ranks: Sequence[procfs.Process], page_delay: Callable[[], float]
 ) -> None:
-    settings = hang.settings
     hang.saved.wait(_SAVE_DEADLINE)
+    pruning = threads.start(hang.remove_older)  # a file server can block
+    _act(hang, ranks, page_delay)
+    pruning.join(_SAVE_DEADLINE)
+
+
+def not_acting(settings: Settings) -> list[str]:
+    """For the log of a node that sees a stall, but cannot tell whether it is a hang."""
+    asked = ["on_hang=terminate"] * (settings.on_hang == "terminate")
+    asked += ["on_hang_exec"] * bool(settings.on_hang_exec)
+    line = (
+        f"{' and '.join(asked)} will not act on this node: that takes both a culprit and a rank"
+        " that waits for it here. If no node has both, only the TrainingHung alert can end the job."
+    )
+    return [line] if asked else []
+
+
+def _act(
+    hang: OpenIncident, ranks: Sequence[procfs.Process], page_delay: Callable[[], float]
+) -> None:
+    settings = hang.settings
     if settings.on_hang_exec and not hang.inherited:
         if problem := _run_command(settings.on_hang_exec, hang):
             hang.say(problem)
         hang.amend(problem or "the on-hang command has run")
     if settings.on_hang == "terminate" and ranks:
         # A job that is gone never pages, so the page has to leave first.
-        if hang.over.wait(settings.terminate_after or page_delay()):
+        began = time.monotonic()
+        while (left := began + (settings.terminate_after or page_delay()) - time.monotonic()) > 0:
+            if hang.over.wait(min(left, 1.0)):  # a reader may come, or show its interval, meanwhile
+                break
+        if hang.over.is_set():
             return
         hang.say("Ending the job's ranks, as on_hang=terminate asks")
         hang.amend("the job's ranks were ended, as on_hang=terminate asks").wait(_SAVE_DEADLINE)

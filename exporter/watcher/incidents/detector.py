@@ -156,6 +156,8 @@ class Detector:
                 f" verdict is left to the rules. Stacks: {files.run_folder(folder, dump.run)}"
             )
             self._reporter.say_once(self.stderr(), topic, line)
+            for line in actions.not_acting(world.settings):
+                self._reporter.say_once(self.stderr(), line, line)
         elif finding and (finding.cause == "absent" or any(r.waits_for for r in dump.ranks)):
             line = f"Slow, but not hung so far: {summarise(finding, dump.ranks)}"
             self._reporter.say_once(self.stderr(), topic, line)

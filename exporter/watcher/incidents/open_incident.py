@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from exporter.model.snapshots import Incident
-from exporter.outputs import files, text
+from exporter.outputs import files, retention, text
 from exporter.settings import Settings
 from exporter.watcher import log
 from exporter.watcher.incidents.reporter import Reporter
@@ -56,6 +56,10 @@ class OpenIncident:
         log.info("closed %s: %s", self.path, how)
         now = max(time.time(), self.incident.detected_at)
         self.amend(how, resolved_at=now)
+
+    def remove_older(self) -> None:
+        with self._reporter.faults.guard("files", "remove old incident files"):
+            retention.prune(self.settings, self.path)
 
     def _save(self) -> None:
         try:

@@ -61,6 +61,7 @@ class Facts:
     ray_role: str = ""  # driver or worker
     spawn_index: int | None = None
     attempt: int = 0
+    script: str = ""
     scheduler: dict[str, str] = field(default_factory=dict)
     supervised: bool = False  # its launcher ends the job when a rank fails
     launcher: int = 0  # if it may start the job again

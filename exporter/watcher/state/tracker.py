@@ -104,6 +104,7 @@ class Tracker:
             attempt=facts.attempt,
             host=host_name(),
             pid=self.pid,
+            script=facts.script,
             scheduler=facts.scheduler,
             state=self.state,
             step_backs=self._cells[board.STEP_BACKS] + self.carried_step_backs,
