@@ -8,7 +8,8 @@ NCCL_TESTS := $(wildcard tests/*/test_nccl_*.py)
 PAGE_TESTS := $(foreach name,scenarios paging routes,tests/rules/test_$(name).py)
 
 .PHONY: demo test test-pages test-slow test-torch test-gpu scenarios lint generate servers \
-	old-torch trainers bench bench-faults bench-overhead bench-rules test-engines victoria
+	old-torch trainers bench bench-faults bench-overhead bench-rules test-engines victoria \
+	test-slurm test-kubernetes
 
 demo: .venv/.installed
 	$(BIN)/hang-exporter demo
@@ -21,7 +22,13 @@ test-pages: .venv/.dev servers
 	$(BIN)/pytest -n 4 --dist worksteal $(PAGE_TESTS)
 
 test-slow: .venv/.dev servers trainers
-	$(BIN)/pytest -n 2 -m slow --ignore tests/rules/test_engines.py
+	$(BIN)/pytest -n 2 -m slow --ignore tests/rules/test_engines.py \
+		--ignore tests/deploy/test_slurm.py --ignore tests/deploy/test_kubernetes.py
+
+# The deployment files and the manual's recipes on the real schedulers. Both need root.
+test-slurm test-kubernetes: test-%: .venv/.dev servers
+	tests/servers/install-$*
+	$(BIN)/pytest -m slow tests/deploy/test_$*.py
 
 # The rules on two versions each of Prometheus and vmalert, in real time: 11 minutes.
 test-engines: .venv/.dev servers victoria

@@ -23,8 +23,11 @@ from tests.support.waiting import free_port
 
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
+PYPROJECT = ROOT / "pyproject.toml"
 SCHEMAS = ROOT / "tests/data/schemas"
-EXAMPLES = sorted(DEPLOY.glob("kubernetes/examples/*.yaml"))
+NO_OBJECTS = {"kustomization", "Chart", "values"}
+OBJECTS = [path for path in sorted(DEPLOY.glob("kubernetes/*.yaml")) if path.stem not in NO_OBJECTS]
+EXAMPLES = sorted(DEPLOY.glob("kubernetes/examples/container-*.yaml"))  # a JobSet needs its CRD
 
 
 def load(name):
@@ -60,11 +63,7 @@ def test_generated_files_are_fresh():
     assert not stale, "run `python -m deploy.generate`"
 
 
-@pytest.mark.parametrize(
-    "path",
-    [path for path in sorted(DEPLOY.glob("kubernetes/**/*.yaml")) if path.stem != "kustomization"],
-    ids=lambda path: path.stem,
-)
+@pytest.mark.parametrize("path", OBJECTS + EXAMPLES, ids=lambda path: path.stem)
 def test_manifests_fit_their_schemas(path):
     for manifest in yaml.safe_load_all(path.read_text()):
         validate(manifest)
@@ -88,7 +87,7 @@ def test_the_prometheusrule_holds_every_rule_unchanged(tmp_path):
 
 def test_kube_prometheus_stack_selects_every_object():
     kustomization = load("kubernetes/kustomization.yaml")
-    present = {path.name for path in DEPLOY.glob("kubernetes/*.yaml")} - {"kustomization.yaml"}
+    present = {path.name for path in OBJECTS}
     assert set(kustomization["resources"]) == present
     (labels,) = kustomization["labels"]
     for name in present:
@@ -103,10 +102,15 @@ def test_kube_prometheus_stack_selects_every_object():
     ]
 
 
+def test_the_chart_has_the_packages_version():
+    assert f'\nversion = "{load("kubernetes/Chart.yaml")["version"]}"' in PYPROJECT.read_text()
+
+
 def environment(job, container):
     """What the kubelet would give the container."""
     fields = {
         "metadata.namespace": "research",
+        "spec.nodeName": "node-1",
         "metadata.labels['batch.kubernetes.io/job-name']": job["metadata"]["name"],
         "metadata.annotations['batch.kubernetes.io/job-completion-index']": "1",
     }
@@ -130,6 +134,7 @@ def test_the_podmonitor_finds_each_watcher_of_an_example_job(path):
         (port,) = [each for each in container["ports"] if re.fullmatch(keep["regex"], each["name"])]
         assert len(port["name"]) <= 15
         assert chosen.prometheus_host == "0.0.0.0"
+        assert environ["NODE_NAME"] == "node-1"
         assert chosen.prometheus_port == port["containerPort"]
         assert identity.scheduler(environ) == {"k8s_namespace": "research", "k8s_job": name}
         assert set(re.findall(r"\$\((\w+)\)", " ".join(container["args"]))) <= environ.keys()
@@ -250,15 +255,16 @@ def test_the_slurm_script_passes_on_the_users_arguments(tmp_path):
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     environ = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_NODELIST": "n[1-2]"}
-    environ |= {"SLURM_JOB_ID": "77", "SLURM_JOB_NUM_NODES": "2"}
+    environ |= {"SLURM_JOB_ID": "77", "SLURM_JOB_NUM_NODES": "2", "HOME": str(tmp_path)}
+    environ |= {"SLURM_CPUS_PER_TASK": "8", "SLURM_GPUS_ON_NODE": "8"}
     command = ["bash", DEPLOY / "slurm/train.sbatch", "my train.py", "--lr=1"]
     refused = subprocess.run(command, env=environ, capture_output=True, text=True)
     assert refused.returncode
     assert "HANG_EXPORTER_FILE_SD_DIR" in refused.stderr
 
     words = run(*command, env=environ | {"HANG_EXPORTER_FILE_SD_DIR": str(tmp_path)}).splitlines()
-    assert words[1:5] == ["hang-exporter", "run", "--", "torchrun"]
-    assert {"--nnodes=2", "--rdzv-endpoint=n1:29500"} <= set(words)
+    assert words[2:6] == ["hang-exporter", "run", "--", "torchrun"]
+    assert {"--nnodes=2", "--nproc-per-node=8", "--rdzv-endpoint=n1:20077"} <= set(words)
     assert words[-2:] == ["my train.py", "--lr=1"]
 
 

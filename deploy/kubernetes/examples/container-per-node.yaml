@@ -40,6 +40,8 @@ spec:
           env:
             - name: OTEL_EXPORTER_PROMETHEUS_HOST # the default, localhost, cannot be scraped
               value: 0.0.0.0
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: JOB_NAME

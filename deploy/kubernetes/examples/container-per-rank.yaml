@@ -25,6 +25,8 @@ spec:
             - {name: MASTER_PORT, value: "29500"}
             - {name: OTEL_EXPORTER_PROMETHEUS_HOST, value: 0.0.0.0}
             - {name: OTEL_EXPORTER_PROMETHEUS_PORT, value: "9464"}
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: JOB_NAME
@@ -51,6 +53,8 @@ spec:
             - {name: MASTER_PORT, value: "29500"}
             - {name: OTEL_EXPORTER_PROMETHEUS_HOST, value: 0.0.0.0}
             - {name: OTEL_EXPORTER_PROMETHEUS_PORT, value: "9465"}
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_NAMESPACE
               valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
             - name: JOB_NAME
