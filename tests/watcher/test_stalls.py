@@ -288,3 +288,21 @@ def test_a_call_in_flight_does_not_excuse_the_rank_that_owes_a_key(tmp_path):
     with Job(tmp_path, script, 2, "plain", LIMIT) as job:
         incident = job.incident()
         assert (incident["cause"], incident["culprits"]) == ("absent", [1])
+
+
+def test_a_rank_that_holds_the_gil_is_not_waiting_for_its_call_in_flight(tmp_path):
+    script = """
+        import ctypes, exporter, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        metrics = dist.new_group()
+        exporter.step(1)
+        if dist.get_rank() == 1:
+            work = dist.all_reduce(torch.ones(1), group=metrics, async_op=True)
+            ctypes.PyDLL(None).sleep(600)  # culprit
+        dist.barrier()
+    """
+    with Job(tmp_path, script, 2, "plain") as job:
+        incident = job.incident()
+        assert (incident["cause"], incident["culprits"]) == ("absent", [1])
+        culprit = incident["ranks"][1]
+        assert (culprit["state"], culprit["site"]) == ("gil_held", job.line_of("culprit"))

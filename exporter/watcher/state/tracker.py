@@ -246,7 +246,7 @@ class Tracker:
         entries = [
             e for e in self._entries if not pending.is_background(e.record, followed, last_step_at)
         ]
-        is_known = bool(stack) and not self.may_miss_completions(now)
+        is_known = bool(stack) or self.may_miss_completions(now)  # torch waits without the GIL
         if not is_known or in_torch(stack) or training.is_in(board.IN_FUTURE_AT):
             return entries
         # It is in code of its own. Only a device can hold it up there, and then it mostly spins.
