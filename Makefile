@@ -67,6 +67,7 @@ bench-overhead: .venv/.dev
 
 bench-faults: .venv/.dev
 	$(BIN)/python -m benchmarks.diagnosis
+	$(BIN)/python -m benchmarks.crashes
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.faults --hangs 0 --seed 2 --load
 

@@ -17,6 +17,7 @@ def build() -> Dashboard:
     lost = f"sum by (run) (sum_over_time({held}[$__range:$__interval])) * $__interval_ms / 3600000"
     largest = f"topk({MAX_ROWS}, sum by (run) ({states}))"
     steps = f"max by (run) ({queries.current('pytorch_step', FIRST_RANKS)})"
+    blamed = "count by (machine) (max_over_time(hang:machine:culprit[7d]))"
     board = navigation.board("fleet", "Which training jobs are hung, and what it costs.", "6h")
     for panel in (
         panels.number(
@@ -92,6 +93,13 @@ def build() -> Dashboard:
             links=TO_JOB,
             width=12,
             height=10,
+        ),
+        panels.rows(
+            "Hosts that keep holding the culprit",
+            "In how many runs each host held a hang's culprit within a week. Three are a warning.",
+            ("machine",),
+            {"Runs": (f"sort_desc(topk({MAX_ROWS}, {blamed}))", "none")},
+            height=6,
         ),
     ):
         board.with_panel(panel)

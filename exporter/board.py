@@ -12,6 +12,7 @@ import fcntl
 import json
 import mmap
 import os
+import signal
 import socket
 import struct
 import threading
@@ -32,6 +33,11 @@ DISMISSED = 31  # a real rank has the number that this process stood for
 # When the training thread last asked the store, or a future. Infinite while it is inside.
 IN_STORE_AT, IN_FUTURE_AT = 20, 21
 EXIT_CLEAN, EXIT_CRASH, EXIT_INTERRUPTED, EXIT_UNINSTALLED = range(1, 5)
+HANDLES_SIGTERM = 30  # as it exits; then that exit may be its answer to a preemption
+# How a user or a scheduler asks a job to end.
+STOP_SIGNALS = (
+    signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2,
+)  # fmt: skip
 
 # A histogram is a count for each bucket and +Inf, then a sum for each.
 BUCKETS = (
@@ -113,7 +119,8 @@ FACTS = Area((RING_END + RECORD_CELLS) * 8, 1 << 20)
 STACKS = Area(sum(FACTS), 1 << 20)
 HEAP = Area(sum(STACKS), 1 << 20)
 FLIGHT = Area(sum(HEAP), 4 << 20)
-HANDOVER = Area(sum(FLIGHT), 1 << 16)  # from one watcher to the next
+CRASH = Area(sum(FLIGHT), 1 << 18)  # as faulthandler writes it
+HANDOVER = Area(sum(CRASH), 1 << 16)  # from one watcher to the next
 SIZE = sum(HANDOVER)
 _TEXT_HEADER = struct.Struct("II")
 _MAX_HEAP_ITEM = 1 << 16

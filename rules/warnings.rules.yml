@@ -185,3 +185,51 @@ groups:
             {{ range printf "topk(1, hang:rank:dump_stuck{run=%q, world=%q, counter=%q})" $labels.run $labels.world $labels.counter | query }}{{ .Labels.rank }}{{ end }}
             {{- if gt $value 1.0 }} (one of {{ printf "%.0f" $value }} such ranks){{ end }}.
           runbook_url: "rules/runbooks/TrainingDumpStuck.md"
+
+  # A job that has died reports once, so this looks back.
+  - name: hang-exporter-failures
+    rules:
+      # Each node names its own first rank. If several do, their clocks decide.
+      - alert: TrainingFailed
+        labels: {"severity": "warning"}
+        expr: |-
+          group by (run, world, slurm_job_id, k8s_namespace, k8s_job) (last_over_time(pytorch_rank_failed_time_seconds[5m]))
+        annotations:
+          summary: >-
+            {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
+            {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
+            {{- range printf "bottomk(1, last_over_time(pytorch_rank_failed_time_seconds{%s}[5m]))" $job | query -}}
+              Rank {{ .Labels.rank }} on {{ .Labels.host | reReplaceAll $unsafe "?$1" }} failed first: it {{ .Labels.how | reReplaceAll $unsafe "?$1" }}{{ with .Labels.site }} at {{ reReplaceAll "(?s).*/" "" . | reReplaceAll $unsafe "?$1" }}{{ end }}.
+            {{- end -}}
+          blame: >-
+            {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
+            {{- range printf "bottomk(1, last_over_time(pytorch_rank_failed_time_seconds{%s}[5m]))" $job | query -}}
+              {{ .Labels.blame }}
+            {{- end -}}
+          site: >-
+            {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
+            {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
+            {{- range printf "bottomk(1, last_over_time(pytorch_rank_failed_time_seconds{%s}[5m]))" $job | query -}}
+              {{ or .Labels.site "unknown" | reReplaceAll $unsafe "?$1" }}
+            {{- end -}}
+          trace_id: >-
+            {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
+            {{- range printf "bottomk(1, last_over_time(pytorch_rank_failed_time_seconds{%s}[5m]))" $job | query -}}
+              {{ .Labels.trace_id }}
+            {{- end -}}
+          runbook_url: "rules/runbooks/TrainingFailed.md"
+
+  # Machines that keep holding the culprit.
+  - name: hang-exporter-hosts
+    interval: 30s
+    rules:
+      # One run that hangs again and again is more likely its own fault.
+      - alert: TrainingHostBlamedOften
+        labels: {"severity": "warning"}
+        expr: |-
+          count by (machine) (max_over_time(hang:machine:culprit[7d])) >= 3
+        annotations:
+          summary: >-
+            {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
+            Host {{ $labels.machine | reReplaceAll $unsafe "?$1" }} has held the culprit of a hang in {{ $value }} different runs within a week.
+          runbook_url: "rules/runbooks/TrainingHostBlamedOften.md"

@@ -140,6 +140,50 @@ spec:
             0 * group by (run, world, cause, slurm_job_id, k8s_namespace, k8s_job) (hang:job:named_rank)
             + on (run, world) group_left () last_over_time(hang:job:stalled_seconds[6m])
 
+    # What dcgm-exporter and node_exporter show. Only the page's annotations read these, so the
+    # page is no later for them, and the same without them.
+    - name: hang-exporter-hardware
+      interval: 5s
+      rules:
+        # A GPU's faults. The value is the time, so that the page can tell which are too old. An Xid
+        # is a gauge that keeps its value for ever, and its other labels change with the job.
+        - record: hang:gpu:fault
+          expr: |-
+            time() + 0 * max by (gpu, fault) (label_replace(
+              label_replace(
+                count_values by (UUID) ("xid", DCGM_FI_DEV_XID_ERRORS > 0)
+                unless count_values by (UUID) ("xid", last_over_time(DCGM_FI_DEV_XID_ERRORS[5m] offset 2m))
+                # It is new only if the GPU was seen without it.
+                and on (UUID) (DCGM_FI_DEV_XID_ERRORS offset 2m or DCGM_FI_DEV_POWER_USAGE offset 2m
+                  or min_over_time(DCGM_FI_DEV_XID_ERRORS[2m]) == 0 unless DCGM_FI_DEV_XID_ERRORS == 0),
+                "fault", "reported Xid $1", "xid", "(48|62|64|74|79|94|95|119|120|140|143)")
+              or label_replace(DCGM_FI_DEV_ROW_REMAP_FAILURE > 0, "fault", "has failed to remap a memory row", "", ""),
+              "gpu", "$1", "UUID", "(.*)"))
+
+        # The same for a machine, for two minutes after each. Only a change counts: unused ports are
+        # always down, and some disks always full.
+        - record: hang:machine:fault
+          expr: |-
+            time() + 0 * max by (machine, fault) (
+              max by (instance, fault) (
+                label_replace(label_join(
+                  node_infiniband_link_downed_total > min_over_time(node_infiniband_link_downed_total[2m])
+                  or node_infiniband_state_id < 4 and max_over_time(node_infiniband_state_id[2m]) >= 4,
+                  "link", "/", "device", "port"), "fault", "lost its InfiniBand link $1", "link", "(.*)")
+                or label_replace(node_vmstat_oom_kill > min_over_time(node_vmstat_oom_kill[2m]),
+                  "fault", "ran out of memory and killed a process", "", "")
+                or label_replace(node_filesystem_avail_bytes{fstype=~"ext[234]|xfs|btrfs|zfs|overlay|tmpfs"} < 1048576
+                  and max_over_time(node_filesystem_avail_bytes{fstype=~"ext[234]|xfs|btrfs|zfs|overlay|tmpfs"}[2m]) >= 1048576,
+                  "fault", "filled its disk $1", "mountpoint", "(.*)"))
+              * on (instance) group_left (machine) topk by (instance) (1,
+                label_replace(node_uname_info, "machine", "$1", "nodename", "(.*)")))
+
+        # The machines of the ranks that a page names.
+        - record: hang:machine:culprit
+          expr: |-
+            group by (machine, run) (last_over_time(pytorch_host_info[6m])
+              and on (run, world, host) hang:job:named_rank{cause!="transport"})
+
     # From facts about each rank to one page, in four steps. Prometheus takes them in one
     # evaluation. An engine whose results lag takes one step a lag, and gives the same page later.
     - name: hang-exporter
@@ -459,6 +503,48 @@ spec:
                 {{- $count := first $named | value | printf "%.0f" -}}
                 {{- if ne $count (len $named | print) }}, ... ({{ $count }} in all){{ end -}}
               {{- end -}}
+            blame: >-
+              {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
+              {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[3m])" $job -}}
+              {{- $cause := query $all | first | label "cause" }}{{ $blame := "unknown" }}{{ $evidence := "Nothing points to the code or to the machine" -}}
+              {{- $who := printf "(%s)" $all -}}
+              {{- if eq $cause "transport" }}{{ $who = printf "(hang:rank:waiting{%s} and on (group) %s)" $job $who }}{{ end -}}
+              {{- $since := printf ">= on () group_left () max(time() - last_over_time(hang:job:stalled_seconds{%s}[6m]))" $job -}}
+              {{- with printf "hang:rank:site{%s, exception!=''} and on (rank) (%s)" $job $all | query }}{{ with sortByLabel "rank" . | first -}}
+                {{- if ne $cause "transport" }}{{ $blame = "code" }}{{ $evidence = printf "Rank %s raised %s" .Labels.rank .Labels.exception }}{{ end -}}
+              {{- end }}{{ end -}}
+              {{- with printf "max by (host, machine) (last_over_time(pytorch_host_info{%s}[6m]) and on (host) %s) * on (machine) group_left (fault) topk by (machine) (1, max_over_time(hang:machine:fault[1d])) %s" $job $who $since | query -}}
+                {{- with sortByLabel "machine" . | first }}{{ $blame = "machine" }}{{ $evidence = printf "Host %s %s" .Labels.machine .Labels.fault }}{{ end -}}
+              {{- end -}}
+              {{- with printf "max by (rank, host, gpu) (pytorch_rank_gpu{%s} and on (attempt, instance, rank) %s) * on (gpu) group_left (fault) topk by (gpu) (1, max_over_time(hang:gpu:fault{fault!=''}[1d])) %s" $job $who $since | query -}}
+                {{- with sortByLabel "rank" . | first }}{{ $blame = "machine" }}{{ $evidence = printf "The GPU of rank %s on %s %s" .Labels.rank .Labels.host .Labels.fault }}{{ end -}}
+              {{- end -}}
+              {{- if eq $cause "mismatch" }}{{ $blame = "code" }}{{ $evidence = "The ranks issued different collectives" }}{{ end -}}
+              {{- if eq $cause "cycle" }}{{ $blame = "code" }}{{ $evidence = "The ranks wait for each other" }}{{ end -}}
+              {{- $blame -}}
+            evidence: >-
+              {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
+              {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
+              {{- $all := printf "1 * hang:job:named_rank{%s} or on () last_over_time(hang:job:named_rank{%[1]s}[3m])" $job -}}
+              {{- $cause := query $all | first | label "cause" }}{{ $blame := "unknown" }}{{ $evidence := "Nothing points to the code or to the machine" -}}
+              {{- $who := printf "(%s)" $all -}}
+              {{- if eq $cause "transport" }}{{ $who = printf "(hang:rank:waiting{%s} and on (group) %s)" $job $who }}{{ end -}}
+              {{- $since := printf ">= on () group_left () max(time() - last_over_time(hang:job:stalled_seconds{%s}[6m]))" $job -}}
+              {{- with printf "hang:rank:site{%s, exception!=''} and on (rank) (%s)" $job $all | query }}{{ with sortByLabel "rank" . | first -}}
+                {{- if ne $cause "transport" }}{{ $blame = "code" }}{{ $evidence = printf "Rank %s raised %s" .Labels.rank .Labels.exception }}{{ end -}}
+              {{- end }}{{ end -}}
+              {{- with printf "max by (host, machine) (last_over_time(pytorch_host_info{%s}[6m]) and on (host) %s) * on (machine) group_left (fault) topk by (machine) (1, max_over_time(hang:machine:fault[1d])) %s" $job $who $since | query -}}
+                {{- with sortByLabel "machine" . | first }}{{ $blame = "machine" }}{{ $evidence = printf "Host %s %s" .Labels.machine .Labels.fault }}{{ end -}}
+              {{- end -}}
+              {{- with printf "max by (rank, host, gpu) (pytorch_rank_gpu{%s} and on (attempt, instance, rank) %s) * on (gpu) group_left (fault) topk by (gpu) (1, max_over_time(hang:gpu:fault{fault!=''}[1d])) %s" $job $who $since | query -}}
+                {{- with sortByLabel "rank" . | first }}{{ $blame = "machine" }}{{ $evidence = printf "The GPU of rank %s on %s %s" .Labels.rank .Labels.host .Labels.fault }}{{ end -}}
+              {{- end -}}
+              {{- if eq $cause "mismatch" }}{{ $blame = "code" }}{{ $evidence = "The ranks issued different collectives" }}{{ end -}}
+              {{- if eq $cause "cycle" }}{{ $blame = "code" }}{{ $evidence = "The ranks wait for each other" }}{{ end -}}
+              {{- $evidence | reReplaceAll $unsafe "?$1" -}}
+              {{- with printf "count(count by (torch) (pytorch_host_info{%s, torch!=''} and on (attempt, instance, host) hang:watcher:live{%[1]s})) > 1" $job | query }}; the ranks differ in torch version{{ end -}}
+              {{- with printf "count(count by (nccl) (pytorch_host_info{%s, nccl!=''} and on (attempt, instance, host) hang:watcher:live{%[1]s})) > 1" $job | query }}; the ranks differ in NCCL version{{ end -}}
+              {{- with printf "count(count by (driver) (pytorch_host_info{%s, driver!=''} and on (attempt, instance, host) hang:watcher:live{%[1]s})) > 1" $job | query }}; the ranks differ in driver version{{ end -}}.
             hosts: >-
               {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
               {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
@@ -671,6 +757,55 @@ spec:
               {{- if gt $value 1.0 }} (one of {{ printf "%.0f" $value }} such ranks){{ end }}.
             runbook_url: "rules/runbooks/TrainingDumpStuck.md"
 
+    # A job that has died reports once, so this looks back.
+    - name: hang-exporter-failures
+      interval: 5s
+      rules:
+        # Each node names its own first rank. If several do, their clocks decide.
+        - alert: TrainingFailed
+          labels: {"severity": "warning"}
+          expr: |-
+            group by (run, world, slurm_job_id, k8s_namespace, k8s_job) (last_over_time(pytorch_rank_failed_time_seconds[5m]))
+          annotations:
+            summary: >-
+              {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
+              {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
+              {{- range printf "bottomk(1, last_over_time(pytorch_rank_failed_time_seconds{%s}[5m]))" $job | query -}}
+                Rank {{ .Labels.rank }} on {{ .Labels.host | reReplaceAll $unsafe "?$1" }} failed first: it {{ .Labels.how | reReplaceAll $unsafe "?$1" }}{{ with .Labels.site }} at {{ reReplaceAll "(?s).*/" "" . | reReplaceAll $unsafe "?$1" }}{{ end }}.
+              {{- end -}}
+            blame: >-
+              {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
+              {{- range printf "bottomk(1, last_over_time(pytorch_rank_failed_time_seconds{%s}[5m]))" $job | query -}}
+                {{ .Labels.blame }}
+              {{- end -}}
+            site: >-
+              {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
+              {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
+              {{- range printf "bottomk(1, last_over_time(pytorch_rank_failed_time_seconds{%s}[5m]))" $job | query -}}
+                {{ or .Labels.site "unknown" | reReplaceAll $unsafe "?$1" }}
+              {{- end -}}
+            trace_id: >-
+              {{- $job := printf "run=%q, world=%q" $labels.run $labels.world -}}
+              {{- range printf "bottomk(1, last_over_time(pytorch_rank_failed_time_seconds{%s}[5m]))" $job | query -}}
+                {{ .Labels.trace_id }}
+              {{- end -}}
+            runbook_url: "rules/runbooks/TrainingFailed.md"
+
+    # Machines that keep holding the culprit.
+    - name: hang-exporter-hosts
+      interval: 30s
+      rules:
+        # One run that hangs again and again is more likely its own fault.
+        - alert: TrainingHostBlamedOften
+          labels: {"severity": "warning"}
+          expr: |-
+            count by (machine) (max_over_time(hang:machine:culprit[7d])) >= 3
+          annotations:
+            summary: >-
+              {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
+              Host {{ $labels.machine | reReplaceAll $unsafe "?$1" }} has held the culprit of a hang in {{ $value }} different runs within a week.
+            runbook_url: "rules/runbooks/TrainingHostBlamedOften.md"
+
     # For jobs that run xpu_timer. With no XPU_TIMER_COMMON_HANG series these rules do nothing.
     - name: hang-exporter-xpu-timer
       interval: 5s
@@ -705,6 +840,10 @@ spec:
               xpu_timer has reported a hang on all {{ printf "%.0f" $value }} ranks for 5 minutes.
             cause: >-
               unknown
+            blame: >-
+              unknown
+            evidence: >-
+              xpu_timer names no culprit.
             culprits: >-
               unknown
             site: >-

@@ -48,6 +48,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     form.add_argument(
         "--json", action="store_true", help="print one object in the incident file's format"
     )
+    form.add_argument(
+        "--full", action="store_true", help="print every thread and child, with all their frames"
+    )
     parser.add_argument("--run", metavar="NAME", help="read only the files of this run")
     parser.add_argument(
         "--pick", metavar="N", type=int, help="report entry N of the list, not the newest hang"
@@ -81,7 +84,10 @@ def _report(options: argparse.Namespace) -> int:
     elif options.html:
         _write(options.html, html_report(incident, sources + files.skipped[:_MOST_LISTED]))
     else:
-        _write("-", full_report(incident) + "\n" + "".join(f"{printable(s)}\n" for s in sources))
+        _write(
+            "-",
+            full_report(incident, short=bool(incident.cause) and not options.full, footer=sources),
+        )
     return 0
 
 
@@ -206,7 +212,7 @@ def _sources(found: list[Episode], chosen: Episode, pick: int | None) -> Iterato
 def _describe(episode: Episode) -> str:
     file = episode.recorded or episode.first
     world = f" (world {file.world})" if file.world else ""
-    what = f"hang ({file.cause})" if file.cause else "dump"
+    what = {None: "dump", "failed": "failure"}.get(file.cause, f"hang ({file.cause})")
     culprits = f", {name_ranks(file.culprits)}" if file.culprits else ""
     count = f"{len(episode.files)} file{'s' * (len(episode.files) > 1)}"
     return f"{moment(file.detected_at)}  {file.run}{world}  {what}{culprits}  {count}"

@@ -4,18 +4,22 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from exporter.diagnosis import failure
+from exporter.diagnosis.blame import with_blame
 from exporter.diagnosis.diagnose import PROOF_SECONDS, Finding, diagnose
 from exporter.diagnosis.summary import name_ranks, name_seconds, summarise, summarise_part
 from exporter.model.snapshots import GONE, Incident, Rank
 
 CLOCK_SKEW = 2.0  # between nodes
 SPREAD = 60.0  # between files of a moving job, or of ranks that wait in the same collective
+_ONE_FAILURE = 10.0  # between nodes that each have a first rank to fail; a restart takes longer
+_LONGEST_TIMEOUT = 3600.0
 _EARLY = 2.5
 _MOST_NOTES = 20
 
 
 class Episode:
-    """One hang of one world, or one round of dumps."""
+    """One hang or failure of one world, or one round of dumps."""
 
     def __init__(self, name: str, file: Incident) -> None:
         self.files = {name: file}
@@ -43,6 +47,10 @@ class Episode:
 
     def overlaps(self, other: "Episode") -> bool:
         gap = max(self.start, other.start) - min(self.end, other.end)
+        if self.first.cause == "failed":
+            later = max(self, other, key=lambda each: each.start)
+            has_culprit = any(file.culprits for file in later.files.values())
+            return gap <= (_ONE_FAILURE if has_culprit else _LONGEST_TIMEOUT)
         if not CLOCK_SKEW < gap <= SPREAD:
             return gap <= CLOCK_SKEW
         return (self._moving and other._moving) or not self._waits.isdisjoint(other._waits)
@@ -67,7 +75,8 @@ def episodes(files: Mapping[str, Incident]) -> list[Episode]:
     """Newest first. `attempt` can differ between nodes, so only times and progress tell."""
     worlds = defaultdict(list)
     for name in sorted(files, key=lambda name: (_worth(files[name]), name), reverse=True):
-        worlds[files[name].run, files[name].world].append(Episode(name, files[name]))
+        file = files[name]
+        worlds[file.run, file.world, file.cause == "failed"].append(Episode(name, file))
     found = []
     for singles in worlds.values():
         # The sure matches first: each adds ranks, by which a doubtful match can be ruled out.
@@ -104,12 +113,16 @@ def join(files: Sequence[Incident]) -> Incident:
         ranks=ranks,
         started_at=min(_span(file)[0] for file in files),
         detected_at=min((file.detected_at for file in recorded), default=files[0].detected_at),
+        source={site: text for file in files for site, text in file.source.items()},
         resolved_at=max(resolved) if resolved and len(resolved) >= len(recorded) else None,
     )
+    if joined.cause == "failed":
+        return _join_failures(replace(joined, notes=(*notes, *_notes(files))), files)
     finding = diagnose(ranks)
     if finding and finding.conclusive and _is_due(finding, ranks):
         joined.cause, joined.culprits = finding.cause, finding.culprits
         joined.summary = summarise(finding, ranks)
+        joined = with_blame(joined)
     elif recorded:
         notes.append(f"this is the verdict on {name_ranks(r.rank for r in files[0].ranks)} alone")
     else:
@@ -119,6 +132,15 @@ def join(files: Sequence[Incident]) -> Incident:
             notes.append(f"not a hang yet: its limit was {name_seconds(finding.remaining)} away")
     joined.notes = (*notes, *_notes(files))
     return joined
+
+
+def _join_failures(joined: Incident, files: Sequence[Incident]) -> Incident:
+    """Nodes' clocks are compared only where each of them has a rank that failed by itself."""
+    best = min(files, key=lambda file: (not file.culprits, file.started_at))
+    first = failure.first_to_fail(best.ranks)
+    if best.culprits and not first:  # the verdict on the stall that came before
+        return replace(best, ranks=joined.ranks, notes=joined.notes, source=joined.source)
+    return failure.with_verdict(replace(joined, trace_id=best.trace_id), first)
 
 
 def _is_due(finding: Finding, ranks: Sequence[Rank]) -> bool:

@@ -1,5 +1,6 @@
 """Reading stacks: the line to name, and which ranks share one."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ _WAIT_FUNCTIONS = ("synchronize", "Stream.synchronize", "Event.synchronize")
 _LOOP_FILES = ("/asyncio/base_events.py", "/asyncio/runners.py", "/concurrent/futures/_base.py")
 _HOSTS = ("/ipykernel", "/IPython/", "/_pyrepl/", "/ray/")
 _PROMPTS = ("/pdb.py", "/bdb.py", "/code.py", "/pydevd.py")
+_BY_INTEREST = {"user": 0, "package": 1}
+_WRAPPER = re.compile(r"_?(wrapp?(er|ed)?\w*|\w+_wrapper|decorate\w*|inner|call_impl|new_forward)")
+_WRAPPER_FILES = ("/c10d_logger.py", "/contextlib.py", "/_contextlib.py", "<frozen runpy>")
 _CALL_ENTRIES = ("run_code", "actor_method_executor", "_resume_span")
 
 
@@ -38,8 +42,40 @@ def site_frame(stack: Stack) -> Frame | None:
 
 def library_frame(stack: Stack) -> Frame | None:
     """Where a package is stuck below the site, as it is under `trainer.fit()`."""
-    frame = next((frame for frame in stack if frame.origin in ("user", "package")), None)
+    frame = next((f for f in stack if f.origin in ("user", "package") and not _is_wrapper(f)), None)
     return None if frame == site_frame(stack) else frame
+
+
+def frames_that_matter(stack: Stack, most: int) -> set[int]:
+    """Their depths: the site and the innermost, then by whose code it is, and wrappers last."""
+    if len(stack) <= most:
+        return set(range(len(stack)))
+    proper = [depth for depth, frame in enumerate(stack) if not _is_wrapper(frame)]
+    first = {*proper[:1], *(stack.index(f) for f in (site_frame(stack), library_frame(stack)) if f)}
+
+    def order(depth: int) -> tuple[object, ...]:
+        frame = stack[depth]
+        origin = _BY_INTEREST.get(frame.origin, len(_BY_INTEREST))
+        from_an_end = min(2 * depth, 2 * (len(stack) - depth) - 1)
+        return _is_wrapper(frame), origin, from_an_end
+
+    ordered = sorted(range(len(stack)), key=order)
+    user_lines = sum(frame.origin == "user" for frame in stack)
+    return first | set(ordered[: most + (user_lines == 1)])
+
+
+def _is_wrapper(frame: Frame) -> bool:
+    name = frame.function.rpartition(".")[2]
+    return frame.origin != "user" and bool(
+        _WRAPPER.fullmatch(name) or frame.file.endswith(_WRAPPER_FILES)
+    )
+
+
+def all_stacks(rank: Rank) -> list[Stack]:
+    """Those that a verdict may show."""
+    calls = (*rank.waits, *(op for op in rank.recent if op.error))
+    stacks = [call.stack for call in calls] + [thread.stack for thread in rank.dead_threads]
+    return [rank.stack, rank.exception_stack, stuck_worker(rank), *stacks]
 
 
 def own_frames(stack: Stack) -> Stack:

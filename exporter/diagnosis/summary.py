@@ -1,6 +1,6 @@
 """The verdict as one sentence."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from exporter.diagnosis.diagnose import Finding
@@ -12,7 +12,7 @@ from exporter.diagnosis.stacks import (
     telling_stack,
 )
 from exporter.diagnosis.waits import Wait, by_signature, find, lagging_ranks
-from exporter.model.snapshots import Operation, Rank, Stack
+from exporter.model.snapshots import End, Operation, Rank, Stack
 from exporter.ranges import format_ranks
 
 _MOST_CLAUSES = 3
@@ -64,6 +64,19 @@ def name_seconds(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
 
+def name_end(end: End, *, short: bool = False) -> str:
+    error = end.detail.strip().partition(":" if short else "\n")[0][:200]
+    return {
+        "exception": f"raised {error}",
+        "signal": f"died of {end.detail}",
+        "oom": "was killed by the OOM killer",
+        "exit": f"exited with code {end.detail}",
+        "clean": "exited",
+        "stopped": "was stopped",
+        "vanished": "was killed by a signal",
+    }[end.how]
+
+
 def summarise(finding: Finding, ranks: Sequence[Rank]) -> str:
     by_number = {rank.rank: rank for rank in ranks}
     culprits = [by_number[number] for number in finding.culprits]
@@ -81,7 +94,23 @@ def summarise(finding: Finding, ranks: Sequence[Rank]) -> str:
         waiting = _join(_waiting([rank for rank in ranks if rank.rank not in lagging]))
         nobody = "no other rank waits" if lagging else "no rank waits and none makes progress"
         text = f"{_join(blamed)}; {waiting or nobody}"
-    return text[0].upper() + text[1:]
+    return text[0].upper() + text[1:] + _ahead(finding, ranks)
+
+
+def _ahead(finding: Finding, ranks: Sequence[Rank]) -> str:
+    """A host may well be a step ahead of its GPU, so it is a clue only about a culprit."""
+    steps = Counter(rank.step for rank in ranks if rank.steps)
+    if len(steps) < 2 or finding.cause in ("transport", "stalled"):
+        return ""
+    behind, furthest = sorted(steps)[-2:]
+    ahead = [rank.rank for rank in ranks if rank.step == furthest]
+    if not set(ahead) <= set(finding.culprits):
+        return ""
+    lead = "a step" if furthest - behind == 1 else f"{furthest - behind} steps"
+    return (
+        f"; {name_ranks(ahead)} {'is' if len(ahead) == 1 else 'are'} {lead} ahead of the others"
+        f" ({furthest}, not {behind}), as after a skipped backward pass or batch"
+    )
 
 
 def summarise_part(ranks: Sequence[Rank]) -> str:
@@ -94,13 +123,13 @@ def _join(clauses: list[str]) -> str:
     return "; ".join(clauses[:_MOST_CLAUSES] + [f"and {more} more"] * (more > 0))
 
 
-def _hosts(ranks: Iterable[Rank], lead: str = " on ") -> str:
+def name_hosts(ranks: Iterable[Rank], lead: str = " on ") -> str:
     hosts = sorted({rank.host for rank in ranks} - {""})
     more = f" and {len(hosts) - 4} more hosts" if len(hosts) > 4 else ""
     return lead + ", ".join(hosts[:4]) + more if hosts else ""
 
 
-def _place(rank: Rank, stack: Stack, *, deep: bool = True) -> str:
+def name_place(rank: Rank, stack: Stack, *, deep: bool = True) -> str:
     if not (frame := site_frame(stack)):
         return f" at {rank.site}" if rank.site else ""
     text = f" at {frame.short_site}"
@@ -111,12 +140,12 @@ def _place(rank: Rank, stack: Stack, *, deep: bool = True) -> str:
     return text
 
 
-def _last_call(rank: Rank) -> str:
-    """All that a flight recorder knows of where a rank is."""
-    if rank.pending or not rank.recent:
+def name_last_call(rank: Rank) -> str:
+    """All that is known of where a rank is, if it has left no stack."""
+    if not rank.recent:
         return ""
     last = rank.recent[-1]
-    if not (place := _place(rank, last.stack)):  # autograd's thread has no frame of the user's
+    if not (place := name_place(rank, last.stack)):  # autograd's thread has no frame of the user's
         frames = [frame for frame in last.stack if frame.origin == "torch"]
         place = f" under {frames[-1].function}() at {frames[-1].short_site}" if frames else ""
     return f", and last issued {name_operation(last)}{place}"
@@ -125,7 +154,10 @@ def _last_call(rank: Rank) -> str:
 def _absent(culprits: Sequence[Rank]) -> list[str]:
     alike = defaultdict(list)
     for rank in culprits:
-        place = _place(rank, telling_stack(rank)) if rank.source == "live" else _last_call(rank)
+        if rank.source == "live":
+            place = name_place(rank, telling_stack(rank))
+        else:
+            place = "" if rank.pending else name_last_call(rank)
         if stuck_worker(rank):
             place += " of a DataLoader worker"
         if rank.state == "busy" and rank.worker:
@@ -136,15 +168,17 @@ def _absent(culprits: Sequence[Rank]) -> list[str]:
             place += f", after its thread {dead.name} died of {dead.exception[:120]}"
         if rank.exception:
             place += f", after {rank.exception[:120]}"
+        elif rank.end and rank.end.how in ("signal", "oom"):
+            place += f", killed by {rank.end.detail or 'the OOM killer'}"
         if queued := next((op for op in rank.pending if op.started is False), None):
             place += f", and its GPU has not started {name_operation(queued)}"
-            place += _place(rank, queued.stack) if rank.source == "recorder" else ""
+            place += name_place(rank, queued.stack) if rank.source == "recorder" else ""
         alike[rank.state if rank.source == "live" else rank.source, place].append(rank)
     clauses = []
     for (state, place), same in sorted(alike.items(), key=lambda item: len(item[1])):
         seconds = min(rank.stalled if state == "busy" else rank.quiet for rank in same)
         doing = _STATES.get(state, _STATES["running"])[len(same) > 1].format(name_seconds(seconds))
-        clauses.append(f"{name_ranks(r.rank for r in same)}{_hosts(same)} {doing}{place}")
+        clauses.append(f"{name_ranks(r.rank for r in same)}{name_hosts(same)} {doing}{place}")
     return clauses
 
 
@@ -158,7 +192,7 @@ def _transport(position: Operation, waits: Sequence[Wait], ranks: Mapping[int, R
     age = f" for {name_seconds(position.age)}" if position.age else ""
     text = (
         f"{what} and it has not completed{age}; no rank is to blame, so check the links"
-        f" and devices{_hosts(inside, ' of ')}"
+        f" and devices{name_hosts(inside, ' of ')}"
     )
     calls = [find(rank.pending, position) for rank in inside]
     if all(call and call.on_device and call.started is None for call in calls):
@@ -171,9 +205,9 @@ def _lagging(waits: Sequence[Wait], culprits: Sequence[Rank]) -> list[str]:
     alike = defaultdict(list)
     for rank in culprits:
         own = next(op for op in rank.waits if (op.group, op.seq) in passed)
-        alike[name_operation(own), _place(rank, telling_stack(rank, own))].append(rank)
+        alike[name_operation(own), name_place(rank, telling_stack(rank, own))].append(rank)
     return [
-        f"the GPU{'s' * (len(same) > 1)} of {name_ranks(r.rank for r in same)}{_hosts(same)}"
+        f"the GPU{'s' * (len(same) > 1)} of {name_ranks(r.rank for r in same)}{name_hosts(same)}"
         f" {'have' if len(same) > 1 else 'has'} not finished {what}{place},"
         f" though {'their' if len(same) > 1 else 'its'} peers have"
         for (what, place), same in alike.items()
@@ -184,10 +218,10 @@ def _waiting(ranks: Sequence[Rank]) -> list[str]:
     alike = defaultdict(list)
     for rank in ranks:
         if rank.waits:
-            place = _place(rank, telling_stack(rank), deep=False)
+            place = name_place(rank, telling_stack(rank), deep=False)
             alike[name_operation(rank.waits[0]) + place].append(rank.rank)
         elif rank.in_store:
-            alike["the store" + _place(rank, rank.stack, deep=False)].append(rank.rank)
+            alike["the store" + name_place(rank, rank.stack, deep=False)].append(rank.rank)
     return [
         f"{name_ranks(same)} wait{'s' * (len(same) == 1)} in {what}"
         for what, same in sorted(alike.items(), key=lambda item: -len(item[1]))
@@ -204,8 +238,8 @@ def _mismatch(position: Operation, ranks: Sequence[Rank]) -> str:
     clauses: list[str] = []
     for signature, same in sorted(sides.items(), key=lambda item: len(item[1])):
         rank, own = by_number[same[0][0]], same[0][1]
-        hosts = "" if clauses else _hosts(by_number[number] for number, _ in same)
-        place = _place(rank, telling_stack(rank, own), deep=not clauses)
+        hosts = "" if clauses else name_hosts(by_number[number] for number, _ in same)
+        place = name_place(rank, telling_stack(rank, own))
         handling = f" while handling {own.exception[:120]}" if own.exception else ""
         who = name_ranks(number for number, _ in same)
         clauses.append(f"{who}{hosts} issued {signature}{place}{handling}")

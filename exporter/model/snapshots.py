@@ -11,13 +11,17 @@ from typing import Literal
 State = Literal[
     "running", "waiting", "busy", "idle", "gil_held", "stopped", "dead", "finished"
 ]  # fmt: skip
-Cause = Literal["absent", "mismatch", "cycle", "transport", "stalled"]
+Cause = Literal["absent", "mismatch", "cycle", "transport", "stalled", "failed"]
+Blame = Literal["code", "machine", "unknown"]
+# `stopped` is by Ctrl-C, a cancel or a launcher. `vanished` is by a signal that we could not read.
+How = Literal["exception", "signal", "oom", "exit", "clean", "stopped", "vanished"]
 Source = Literal["live", "recorder", "missing"]
 Origin = Literal["user", "package", "torch", "python", "exporter", "native"]
 
 GONE: tuple[State, ...] = ("dead", "finished")
 CANNOT_ACT: tuple[State, ...] = ("stopped", *GONE)
 POINT_TO_POINT = ("send", "recv")
+JOB_ENDED = "the job has ended"  # the last note of a hang that never recovered
 SET_UP_SEQ, TRANSFER_SEQ = 0, -1  # the `seq` of operations that have no position
 
 
@@ -60,6 +64,19 @@ class DeadThread:
     exception: str
     age: float = 0.0  # seconds since then
     stack: Stack = ()
+
+
+@dataclass(frozen=True, slots=True)
+class End:
+    """How a rank has ended, or the error that it is ending of."""
+
+    how: How
+    detail: str = ""  # the exception, the signal's name or the exit code
+    at: float = 0.0  # Unix time
+    stack: Stack = ()  # where it raised, faulted or exited
+    is_fatal: bool = True  # or else an exception that it may have meant to survive
+    in_consequence: bool = False  # of another rank's death or absence
+    may_be_stop: bool = False  # it has a handler for SIGTERM, so it may have been asked to exit
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,6 +168,9 @@ class Rank:
     pid: int = 0
     script: str = ""  # without its arguments, which may hold secrets
     scheduler: dict[str, str] = field(default_factory=dict)  # slurm_job_id, k8s_namespace, k8s_job
+    machine: str = ""  # the host or, for a pod, its node
+    gpu: str = ""  # its UUID
+    versions: dict[str, str] = field(default_factory=dict)  # of torch, nccl and the driver
     # A flight recorder's dump shows only operations: `idle` then means that it waits in none.
     source: Source = "live"
 
@@ -176,6 +196,9 @@ class Rank:
     thread_name: str = ""
     exception: str = ""  # that has ended its main thread
     exception_stack: Stack = ()
+    end: End | None = None
+    gpu_fault: str = ""  # these two since shortly before the stall, as a clause
+    host_fault: str = ""
     worker: str = ""  # if it is busy, the thread, child or connection that does the work
     waits_for: str = ""  # outside the job: a peer, an RPC, a file or a group
     in_store: bool = False  # it waits for a key, which another rank should set
@@ -195,7 +218,7 @@ class Rank:
 
 @dataclass(slots=True, kw_only=True)
 class Incident:
-    """The content of an incident file or, with no cause, of a dump file."""
+    """The content of an incident or failure file or, with no cause, of a dump file."""
 
     version: int = 1
     run: str = ""
@@ -204,9 +227,12 @@ class Incident:
     cause: Cause | None = None
     culprits: tuple[int, ...] = ()
     summary: str = ""
+    blame: Blame = "unknown"
+    evidence: str = ""  # for the blame, in one sentence
     started_at: float = 0.0
     detected_at: float = 0.0
     resolved_at: float | None = None
     trace_id: str = ""
     notes: tuple[str, ...] = ()  # dumps that did not return, what is lost, actions taken
     ranks: tuple[Rank, ...] = ()
+    source: dict[str, str] = field(default_factory=dict)  # the text of lines, by `file:line`

@@ -81,6 +81,16 @@ def save_dump(folder: str, dump: Incident) -> Path:
     return path
 
 
+def tail(descriptor: int, size: int) -> bytes | None:
+    """The end of a file that is open for writing. None for a pipe or a terminal."""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(path := f"/proc/self/fd/{descriptor}"):
+            with open(path, "rb") as file:
+                file.seek(max(file.seek(0, os.SEEK_END) - size, 0))
+                return file.read(size)
+    return None
+
+
 def target_file(folder: str, port: int) -> Path:
     return Path(folder, f"hang-exporter-{safe_name(host_name())}-{port}.json")
 

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from exporter.model.snapshots import Group, Histogram, Rank, WaitCounter
+from exporter.diagnosis.blame import own_exception
+from exporter.diagnosis.summary import name_end
+from exporter.model.snapshots import Group, Histogram, Incident, Rank, WaitCounter
 from exporter.ranges import parse_ranks
 
 MERGE_ABOVE = 256  # in a larger world, histograms are merged by node
@@ -104,6 +106,11 @@ TIME_LEFT = _define(
     "pytorch_rank_timeout_left_seconds", "gauge", "Time until that operation times out."
 )
 SITE = _define("pytorch_rank_site", "gauge", "Where it is stuck. The value is the heartbeat.")
+GPU = _define("pytorch_rank_gpu", "gauge", "The UUID of a stalled rank's GPU. The value is 1.")
+HOST = _define("pytorch_host_info", "gauge", "The rank's machine and versions. The value is 1.")
+FAILED = _define(
+    "pytorch_rank_failed_time_seconds", "gauge", "When the rank failed, if it was the first to."
+)
 FAILING = _define("hang_exporter_failing", "gauge", "1 while this part of the exporter fails.")
 
 
@@ -137,7 +144,8 @@ def samples(
         elif rank.phase or rank.state not in ("running", "waiting"):
             points += _idleness(rank)
         for metric, labels, value in points:
-            yield Sample(metric, _clean(own | labels), value)
+            if value or not (thin and metric is FAILING):
+                yield Sample(metric, _clean(own | labels), value)
         for metric, labels, histogram in () if thin else _histograms(rank):
             if not large:
                 yield Sample(metric, _clean(own | labels), histogram)
@@ -151,6 +159,24 @@ def samples(
         yield Sample(metric, _clean(dict(pairs)), _merge(histograms))
 
 
+def failure_samples(failures: Iterable[Incident]) -> Iterator[Sample]:
+    """The latest of each rank and attempt."""
+    latest = {}
+    for failure in failures:
+        culprits = [rank for rank in failure.ranks if rank.rank in failure.culprits]
+        for rank in culprits[:1]:
+            is_own = rank.end and rank.end.how != "stopped" and not rank.end.in_consequence
+            how = name_end(rank.end, short=True) if rank.end and is_own else "held up the others"
+            labels = {
+                "run": rank.run, "world": rank.world, "attempt": str(rank.attempt),
+                "rank": str(rank.rank), "host": rank.host, **rank.scheduler, "site": rank.site,
+                "how": how, "blame": failure.blame, "trace_id": failure.trace_id,
+            }  # fmt: skip
+            point = Sample(FAILED, _clean(labels), round(failure.started_at, 3))
+            latest[rank.run, rank.world, rank.attempt, rank.rank] = point
+    return iter(latest.values())
+
+
 def _is_needed(point: _Point, rank: Rank, first: bool, said: set[tuple[object, ...]]) -> bool:
     """Whether a thinned rank exports it. `said` holds what the node's other waiters have."""
     metric, labels, _ = point
@@ -158,6 +184,8 @@ def _is_needed(point: _Point, rank: Rank, first: bool, said: set[tuple[object, .
         return True
     if metric in (WAIT_BUSY, WAIT_ACTIVE):
         return "dump" in labels["counter"].lower()
+    if metric is GPU and not rank.waits:
+        return True
     if metric is STALLED:
         return first or rank.state not in ("running", "waiting")
     if metric in (BUSY_LIMIT, TIME_LEFT):
@@ -167,7 +195,7 @@ def _is_needed(point: _Point, rank: Rank, first: bool, said: set[tuple[object, .
     if metric is GROUP_POSITION:
         return _stands_for_its_group(rank.rank, rank.groups[labels["group"]])
     wait = rank.waits[0]
-    alike = {PENDING_POSITION: "", GROUP_SIZE: "", SITE: (rank.site, wait.signature)}
+    alike = {PENDING_POSITION: "", GROUP_SIZE: "", GPU: "", SITE: (rank.site, wait.signature)}
     key = (metric, rank.world, wait.group, wait.seq, alike.get(metric))
     if metric not in alike or key in said:
         return False
@@ -202,6 +230,7 @@ def _idleness(rank: Rank) -> Iterator[_Point]:
 def _shared(rank: Rank, speaks_for: Sequence[Rank], heartbeat: float) -> Iterator[_Point]:
     """In a large world, a node's first rank exports these for all of them."""
     yield HEARTBEAT, {"host": rank.host, **rank.scheduler}, heartbeat
+    yield HOST, {"host": rank.host, "machine": rank.machine or rank.host, **rank.versions}, 1
     yield WORLD_SIZE, {}, rank.world_size
     yield COMPUTING, {}, int(any(each.computing for each in speaks_for))
     yield ENDING, {}, int(any(each.ending for each in speaks_for))
@@ -229,11 +258,14 @@ def _stall(rank: Rank, heartbeat: float) -> Iterator[_Point]:
             ]
             position = min(unfinished) - 1 if unfinished else group.position
             yield GROUP_POSITION, {"group": group.name}, position
+    if rank.gpu and rank.state != "running":
+        yield GPU, {"host": rank.host, "gpu": rank.gpu}, 1
     if rank.warn_limit is not None:
         yield WARN_LIMIT, {}, rank.warn_limit
     labels = {
         "site": rank.site, "function": rank.function, "trace_id": rank.trace_id,
         "worker": rank.worker, "waits_for": rank.waits_for, "in_store": "1" * rank.in_store,
+        "exception": own_exception(rank) if rank.state != "running" else "",
     }  # fmt: skip
     if any(labels.values()):
         yield SITE, labels, heartbeat

@@ -57,7 +57,8 @@ def emit(tracer: Tracer, dump: Incident, context: Context, at_ns: int, most_even
     }
     if dump.cause:
         attributes |= {"cause": dump.cause, "culprits": format_ranks(dump.culprits)}
-    title = "hang" if dump.cause else "dump"
+        attributes |= {"blame": dump.blame, "evidence": printable(dump.evidence)}
+    title = "failure" if dump.cause == "failed" else "hang" if dump.cause else "dump"
     span = tracer.start_span(title, context, attributes=attributes, start_time=at_ns)
     ranks = sorted(dump.ranks, key=lambda rank: rank.rank not in dump.culprits)
     events = (event for part in (_main_events, _other_events) for r in ranks for event in part(r))

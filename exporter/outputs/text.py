@@ -3,24 +3,36 @@
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from exporter.diagnosis.history import first_divergences
 from exporter.diagnosis.stacks import (
     SharedStack,
+    frames_that_matter,
     merge,
     merge_stacks,
     recently_dead,
     site_frame,
+    stuck_worker,
     telling_stack,
 )
-from exporter.diagnosis.summary import name_operation, name_ranks, name_stall, name_state
+from exporter.diagnosis.summary import name_end, name_operation, name_ranks, name_stall, name_state
 from exporter.diagnosis.waits import front
-from exporter.model.snapshots import Frame, Incident, Operation, Rank, Stack
+from exporter.model.snapshots import JOB_ENDED, Frame, Incident, Operation, Rank, Stack
 
 PREFIX = "[hang-exporter]"
 SHORT_FRAMES, FULL_FRAMES = 8, 40
 SHORT_STACKS, FULL_STACKS = 3, 50
+_ONE_SCREEN = 24
+
+
+class _Detail(NamedTuple):
+    """How much of the stacks to show."""
+
+    frames: int
+    stacks: int
+    source: Mapping[str, str]  # the text of their lines
 
 
 def printable(text: str) -> str:
@@ -32,43 +44,43 @@ def for_job_log(lines: Iterable[str]) -> str:
     return "".join(f"{PREFIX} {printable(line)}".rstrip() + "\n" for line in lines)
 
 
-def stack_lines(stack: Stack, most: int = FULL_FRAMES) -> list[str]:
-    """In the form of PyTorch's watchdog. A long stack loses its middle, but never its site."""
-    site = site_frame(stack)
-    head = (most + 1) // 2
-    kept = {*range(head), *range(len(stack) - most + head, len(stack))}
-    kept |= {stack.index(site)} if site else set()
+def stack_lines(
+    stack: Stack, most: int = FULL_FRAMES, source: Mapping[str, str] | None = None
+) -> list[str]:
+    """In the form of PyTorch's watchdog. A long stack keeps the frames that matter."""
     lines: list[str] = []
     previous = -1
-    for depth, frame in enumerate(stack):
-        if depth in kept:
-            if skipped := depth - previous - 1:
-                lines.append(f"… {skipped} frame{'s' * (skipped > 1)} left out")
+    for depth in (*sorted(frames_that_matter(stack, most)), len(stack)):
+        if skipped := depth - previous - 1:
+            lines.append(f"… {skipped} frame{'s' * (skipped > 1)} left out")
+        for frame in stack[depth : depth + 1]:
             lines.append(_frame_line(depth, frame))
-            previous = depth
+            if code := (source or {}).get(frame.site):
+                lines.append(f"     {code}")
+        previous = depth
     return lines
 
 
 def verdict_lines(incident: Incident) -> Iterator[str]:
     """The short verdict that goes into the job's log."""
-    yield _headline(incident)
-    blamed = set(incident.culprits)
+    yield from _verdict(incident)
+    blamed, detail = set(incident.culprits), _Detail(SHORT_FRAMES, SHORT_STACKS, incident.source)
     culprits = [r for r in incident.ranks if r.rank in blamed and not r.waits]
     stacks = merge((rank.rank, telling_stack(rank)) for rank in culprits)
-    yield from _shared_stacks(stacks, SHORT_FRAMES, SHORT_STACKS)
-    yield from _dead_threads(culprits, SHORT_FRAMES, SHORT_STACKS)
+    yield from _shared_stacks(stacks, detail)
+    yield from _dead_threads(culprits, detail)
     waits = ((rank.rank, op) for rank in incident.ranks for op in rank.waits[:1])
-    yield from _call_stacks(waits, "issued", SHORT_FRAMES, SHORT_STACKS)
+    yield from _call_stacks(waits, "issued", detail)
     yield from _divergences(incident.ranks, skip_current=True)
     yield from (f"Note: {note}" for note in incident.notes)
 
 
 def failure_lines(failures: Iterable[tuple[int, Operation]]) -> Iterator[str]:
-    return _call_stacks(failures, "failed in", 2 * SHORT_FRAMES, SHORT_STACKS)
+    return _call_stacks(failures, "failed in", _Detail(2 * SHORT_FRAMES, SHORT_STACKS, {}))
 
 
 def dump_lines(ranks: Sequence[Rank]) -> Iterator[str]:
-    return _shared_stacks(merge_stacks(ranks), FULL_FRAMES, FULL_STACKS)
+    return _shared_stacks(merge_stacks(ranks), _Detail(FULL_FRAMES, FULL_STACKS, {}))
 
 
 def periodic_lines(dump: Incident) -> Iterator[str]:
@@ -105,11 +117,14 @@ def rank_table(ranks: Sequence[Rank], most: int = 64, processes: bool = False) -
     return lines + [f"… and {len(rows) - len(shown)} more rows"] * (len(rows) > len(shown))
 
 
-def full_report(incident: Incident) -> str:
+def full_report(incident: Incident, *, short: bool = False, footer: Sequence[str] = ()) -> str:
+    """A `short` one has few frames, and only the stacks that the verdict rests on."""
     ranks = incident.ranks
+    detail = _Detail(SHORT_FRAMES if short else FULL_FRAMES, FULL_STACKS, incident.source)
     times = [f"{'Detected' if incident.cause else 'Taken'} {moment(incident.detected_at)}"]
     if incident.resolved_at:
-        times.append(f"resolved {moment(incident.resolved_at)}")
+        outcome = "ended while hung" if JOB_ENDED in incident.notes else "resolved"
+        times.append(f"{outcome} {moment(incident.resolved_at)}")
     waits = [
         (rank.rank, op)
         for rank in ranks
@@ -123,17 +138,36 @@ def full_report(incident: Incident) -> str:
     ]
     failures = [(rank.rank, op) for rank in ranks for op in rank.recent if op.error]
     sections: list[Iterable[str]] = [
-        [_headline(incident), ", ".join(times), *(f"Note: {note}" for note in incident.notes)],
+        [*_verdict(incident), ", ".join(times), *(f"Note: {note}" for note in incident.notes)],
         rank_table(ranks),
-        _call_stacks(waits, "issued", FULL_FRAMES, FULL_STACKS),
-        failure_lines(failures),
-        _call_stacks(last_calls, "last issued", FULL_FRAMES, FULL_STACKS),
+        _call_stacks(waits, "issued", detail),
+        _call_stacks(failures, "failed in", detail),
+        _call_stacks(last_calls, "last issued", detail),
         _divergences(ranks, skip_current=False),
-        _dead_threads(ranks, FULL_FRAMES, FULL_STACKS),
-        dump_lines(ranks),
+        _dead_threads(ranks, detail),
+        _main_stacks(ranks, detail) if short else _shared_stacks(merge_stacks(ranks), detail),
+        footer,
     ]
     blocks = ("\n".join(map(printable, section)) for section in sections)
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    text = "\n\n".join(filter(None, blocks)) + "\n"
+    if incident.cause and text.count("\n") > _ONE_SCREEN:  # or else it would have scrolled away
+        text += "".join(f"\n{printable(line)}" for line in _verdict(incident)) + "\n"
+    return text
+
+
+def _main_stacks(ranks: Sequence[Rank], detail: _Detail) -> Iterator[str]:
+    free = [rank for rank in ranks if not (rank.waits or (rank.end and rank.end.in_consequence))]
+    stacks = merge((rank.rank, telling_stack(rank)) for rank in free if not stuck_worker(rank))
+    stacks += merge(((rank.rank, stuck_worker(rank)) for rank in free), "DataLoader worker")
+    yield from _shared_stacks(stacks, detail)
+    if any(rank.stack or rank.threads for rank in ranks):
+        yield "--full shows every thread and child process, with all their frames."
+
+
+def _verdict(incident: Incident) -> Iterator[str]:
+    yield _headline(incident)
+    if incident.evidence:
+        yield f"Blame: {incident.blame}. {incident.evidence}"
 
 
 def _headline(incident: Incident) -> str:
@@ -141,6 +175,8 @@ def _headline(incident: Incident) -> str:
         return f"No verdict on {incident.run}: {incident.summary}"
     if incident.cause is None:
         return f"Stacks of {incident.run}" + (f": {incident.summary}" if incident.summary else "")
+    if incident.cause == "failed":
+        return f"FAILURE in {incident.run}: {incident.summary}"
     return f"HANG ({incident.cause}) in {incident.run}: {incident.summary}"
 
 
@@ -150,6 +186,8 @@ def moment(unix_time: float) -> str:
 
 def _doing(rank: Rank) -> str:
     parts = [f"phase {rank.phase}" if rank.phase else ""]
+    if (end := rank.end) and end.is_fatal and end.how != "clean":
+        parts.append("failed in consequence" if end.in_consequence else name_end(end, short=True))
     parts += [name_operation(operation) for operation in rank.waits[:1]]
     parts.append(f"waiting for {rank.waits_for}" if rank.waits_for else "")
     parts.append(f"at {rank.site.rpartition('/')[2]}" if rank.site else "")
@@ -160,23 +198,30 @@ def _frame_line(depth: int, frame: Frame) -> str:
     return f"#{depth} {frame.function} from {frame.site if frame.line else frame.file}"
 
 
-def _shared_stacks(stacks: Sequence[SharedStack], frames: int, most: int) -> Iterator[str]:
+def _indented(stack: Stack, detail: _Detail) -> Iterator[str]:
+    return (f"  {line}" for line in stack_lines(stack, detail.frames, detail.source))
+
+
+def _shared_stacks(stacks: Sequence[SharedStack], detail: _Detail) -> Iterator[str]:
+    most = detail.stacks
     for shared in stacks[:most]:
         yield f"Stack of {name_ranks(shared.ranks)}{shared.thread and ', ' + shared.thread}:"
-        yield from (f"  {line}" for line in stack_lines(shared.stack, frames))
+        yield from _indented(shared.stack, detail)
     if len(stacks) > most:
         yield f"… and {len(stacks) - most} more stacks"
 
 
-def _dead_threads(ranks: Sequence[Rank], frames: int, most: int) -> Iterator[str]:
-    for number, dead in [(r.rank, dead) for r in ranks if (dead := recently_dead(r))][:most]:
+def _dead_threads(ranks: Sequence[Rank], detail: _Detail) -> Iterator[str]:
+    found = [(rank.rank, dead) for rank in ranks if (dead := recently_dead(rank))]
+    for number, dead in found[: detail.stacks]:
         yield f"Thread {dead.name} of rank {number} died of {dead.exception}:"
-        yield from (f"  {line}" for line in stack_lines(dead.stack, frames))
+        yield from _indented(dead.stack, detail)
 
 
 def _call_stacks(
-    operations: Iterable[tuple[int, Operation]], verb: str, frames: int, most: int
+    operations: Iterable[tuple[int, Operation]], verb: str, detail: _Detail
 ) -> Iterator[str]:
+    most = detail.stacks
     sharing: dict[tuple[str, str, Stack], list[tuple[int, Operation]]] = defaultdict(list)
     for rank, op in operations:
         sharing[name_operation(op, detailed=True), op.exception, op.stack].append((rank, op))
@@ -184,7 +229,7 @@ def _call_stacks(
     for (name, exception, stack), same in ordered[:most]:
         who = name_ranks({rank for rank, _ in same}).capitalize()
         yield f"{who} {verb} {name}{' from:' if stack else ''}"
-        yield from (f"  {line}" for line in stack_lines(stack, frames))
+        yield from _indented(stack, detail)
         if exception:
             yield f"  while handling {exception}"
         if error := same[0][1].error:

@@ -47,13 +47,17 @@ def is_the_jobs_own(error: BaseException) -> bool:
         if code in codes:
             return True
         # One that is wrapped, or has put the old handler back, is known by its `frame` argument.
-        if not code.co_filename.startswith(_PACKAGE):
-            given = inspect.getargvalues(frame)
-            values = [given.locals.get(name) for name in given.args]
-            rest = given.locals.get(given.varargs or "")
-            if any(type(v) is FrameType for v in (*values, *(rest if type(rest) is tuple else ()))):
-                return True
+        is_ours = code.co_filename.startswith(_PACKAGE)
+        if not is_ours and any(type(value) is FrameType for value in arguments(frame)):
+            return True
     return False
+
+
+def arguments(frame: FrameType) -> list[object]:
+    """It makes the frame keep a copy of its variables, so it is not for one that runs on."""
+    given = inspect.getargvalues(frame)
+    rest = given.locals.get(given.varargs or "")
+    return [*map(given.locals.get, given.args), *(rest if type(rest) is tuple else ())]
 
 
 def raised_at(error: BaseException) -> list[tuple[str, int, str]]:

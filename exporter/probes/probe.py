@@ -5,15 +5,16 @@ import multiprocessing
 import multiprocessing.util
 import os
 import sys
-import threading
 from typing import Any
 
 from exporter import board, identity
 from exporter.identity import INSIDE_RANK, Rendezvous
-from exporter.probes import frames, torch_api
+from exporter.probes import torch_api
 from exporter.probes.backends.registry import Backends
-from exporter.probes.board_writer import BoardWriter, describe
+from exporter.probes.board_writer import BoardWriter
 from exporter.probes.call_log import CallLog
+from exporter.probes.ending import crash_trace
+from exporter.probes.ending.last_error import LastError
 from exporter.probes.enrolment import before_torch, notice
 from exporter.probes.enrolment.introduction import introduce
 from exporter.probes.flight_recorder import FlightRecorder
@@ -46,7 +47,7 @@ class Probe:
         self.has_groups = False  # whether torch lets us follow them
         self._forked, self._confirmed = forked, False
         self._spawn_index: int | None = None
-        self._first_error = getattr(sys, "last_value", None)
+        self._last_error = LastError(self.writer)
         self._exit_noted = False
         self._key, self._key_is_a_guess = "", False
         self._must_move = False  # to the watcher of `_key`
@@ -119,8 +120,8 @@ class Probe:
             return
         self._exit_noted = True
         with self.writer.guard("the exit"):
-            error = getattr(sys, "last_value", None)
-            error = sys.exc_info()[1] if error is self._first_error else error
+            error = self._last_error.uncaught or sys.exc_info()[1]
+            self._last_error.note_exit(error)
             how = board.EXIT_CLEAN
             if isinstance(error, KeyboardInterrupt):
                 how = board.EXIT_INTERRUPTED
@@ -144,6 +145,8 @@ class Probe:
     def abandon(self) -> None:
         """Also in a forked child, where these descriptors would hide its parent's end."""
         self._service.stop()
+        self._last_error.close()
+        crash_trace.stop()
         if self._notice:
             self._notice.cancel()
         if self.link:
@@ -176,6 +179,7 @@ class Probe:
         return True
 
     def _leave_world(self) -> None:
+        self._last_error.note_leaving()
         if os.environ.get(INSIDE_RANK, "").startswith(f"{os.getpid()}:"):
             del os.environ[INSIDE_RANK]
 
@@ -209,22 +213,18 @@ class Probe:
             self.link = WatcherLink(self.writer, self._key, self.settings, self._host)
             if multiprocessing.parent_process():  # it ends a child without running atexit
                 multiprocessing.util.Finalize(None, self.at_exit, exitpriority=-100)
+            with self.writer.guard("the exit"):
+                self._last_error.watch_exits()
+                crash_trace.send_to(self.writer.descriptor)
             with self.writer.guard("anything, for lack of a watcher"), before_torch.ending():
                 self.link.open()
             self._service.start()
 
-    def _note_crash(self) -> None:
-        """Another thread or an exit handler may keep a crashed rank alive."""
-        error = getattr(sys, "last_value", None)
-        if error is self._first_error or "exception" in self.writer.facts:
-            return
-        if isinstance(error, Exception) and not threading.main_thread().is_alive():
-            stack = self.writer.board.store(frames.raised_at(error))
-            self.writer.publish(exception=describe(error), exception_stack=stack)
-
     def _tick(self) -> None:
         with self.writer.guard("the exit"):
-            self._note_crash()
+            self._last_error.look()
+            if self.writer.descriptor.number is None:
+                crash_trace.stop()
         if self.link:
             with self.writer.guard("anything, for lack of a watcher"):
                 # Only once the world has formed: until then, candidates may need the old one.

@@ -15,7 +15,7 @@ MAX_BYTES = 512 << 20
 # Few bytes can stand for much memory: up to 200 bytes a value, 700 a rank and 40 a member.
 MOST_VALUES = 6_000_000  # in a file
 MOST_RANKS, MOST_MEMBERS = 1 << 18, 1 << 23  # in the files of one hang
-NAMES = ("incident-*.json", "dump-*.json")
+NAMES = ("incident-*.json", "failure-*.json", "dump-*.json")
 _DETAILS = ("stack", "threads", "children", "pending", "recent", "wait_counters")
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from exporter import identity
 from exporter.diagnosis.diagnose import Finding
 from exporter.diagnosis.summary import name_seconds
-from exporter.model.snapshots import Rank
+from exporter.model.snapshots import JOB_ENDED, Rank
 from exporter.readers.logs.follow import LogSteps
 from exporter.readers.logs.options import LogOptions
 from exporter.settings import Settings
@@ -52,7 +52,7 @@ class LoggedJob:
     def close(self) -> None:
         self._stopped.set()
         if self.hang:
-            self.hang.close("the job has ended" if self.job else "the log is no longer followed")
+            self.hang.close(JOB_ENDED if self.job else "the log is no longer followed")
 
     def update(self, now: float, page_delay: Callable[[], float]) -> None:
         before, log = self._reading, self._log.reading

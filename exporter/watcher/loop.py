@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from exporter import board
-from exporter.model.snapshots import Incident, Rank
-from exporter.outputs.metrics import Sample, samples
+from exporter.model.snapshots import JOB_ENDED, Incident, Rank
+from exporter.outputs.metrics import Sample, failure_samples, samples
 from exporter.outputs.rules.options import THRESHOLDS
 from exporter.settings import Settings
 from exporter.watcher import log, threads
@@ -64,7 +64,7 @@ class Watcher:
         self.wake = threading.Event()
         self.clock = Clock()
         self.membership = Membership()
-        self._gpus = GpuActivity()
+        self._gpus = GpuActivity(self.membership.machine)
         self._ray_jobs = RayJobs()
         self.faults = Faults()
         self.endpoints = Endpoints(settings, key, self.samples, self.faults)
@@ -87,6 +87,11 @@ class Watcher:
                 if self._is_over():
                     break
             self.wake.wait(TICK)
+        else:  # a scheduler that cancels a job tells us too, and may not leave us another tick
+            with self.lock:
+                self.tick()
+                for detector in self._detectors.values():
+                    detector.on_stop()
         self.stopping = True
 
     def tick(self) -> None:
@@ -111,6 +116,8 @@ class Watcher:
         hosted = os.getpid() in membership.trackers
         ports = self.endpoints.ports if hosted else ()
         node = Node(membership.trackers, functools.cache(lambda: tcp.connections(ports)))
+        with self.faults.guard("probes", "read the machine's counters"):
+            membership.machine.update(now, membership.trackers.values())
         if not hosted:  # a rank must have no child that the job did not start
             self._gpus.update(membership.trackers.values())
         with self.faults.guard("probes", "relate the worlds of a Ray job"):
@@ -147,7 +154,8 @@ class Watcher:
         with self.lock:
             ranks, heartbeat = self.ranks(world), self.clock.heartbeat
         settings = self._settings
-        return list(samples(ranks, heartbeat, settings.merge_above, settings.thin_above))
+        points = samples(ranks, heartbeat, settings.merge_above, settings.thin_above)
+        return [*points, *failure_samples(self.reporter.recent_failures())]
 
     def status(self) -> list[Incident]:
         """A record for each world, with a cause only if it is hung."""
@@ -194,7 +202,7 @@ class Watcher:
             self._detectors[world].update(now, set(self.membership.trackers))
         for tracker in world.trackers.values():
             if tracker.gone:  # held open, it would keep `torchrun | tee` from ending
-                tracker.close_stderr()
+                tracker.close_descriptors()
         # Ranks that ended before we were up may have been admitted ahead of their peers.
         if not world.live and not self.has_arrivals():
             if world.trackers:
@@ -220,7 +228,7 @@ class Watcher:
         self._limits_passed = passed
 
     def _retire(self, world: World) -> None:
-        self._detectors.pop(world).close("the job has ended")
+        self._detectors.pop(world).close(JOB_ENDED)
         self.membership.retire(world)
         self.reporter.tasks = [task for task in self.reporter.tasks if task.is_alive()]
 

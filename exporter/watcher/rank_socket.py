@@ -117,6 +117,7 @@ class RankSocket:
         with contextlib.suppress(OSError):
             connection.recv(1)  # returns when the rank ends
         if tracker and not watcher.stopping:
+            tracker.ending.disconnected()
             tracker.disconnected = True
             watcher.wake.set()
 

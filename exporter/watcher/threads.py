@@ -4,11 +4,12 @@ import contextlib
 import queue
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from exporter.watcher import log
 
 THREAD_NAME = "hang-exporter"
+T = TypeVar("T")
 
 
 def start(target: Callable[..., object], *args: Any) -> threading.Thread:
@@ -24,6 +25,13 @@ def start(target: Callable[..., object], *args: Any) -> threading.Thread:
     thread = threading.Thread(target=run, name=f"{THREAD_NAME}-watcher", daemon=True)
     thread.start()
     return thread
+
+
+def within(seconds: float, read: Callable[[], T]) -> T | None:
+    """For a file that may be on a server which does not answer."""
+    found: list[T] = []
+    start(lambda: found.append(read())).join(seconds)
+    return found[0] if found else None
 
 
 class TaskQueue:

@@ -3,9 +3,12 @@ rule_files: [../*.rules.yml]
 evaluation_interval: 5s
 group_eval_order:
   - hang-exporter-watchers
+  - hang-exporter-hardware
   - hang-exporter
   - hang-exporter-warnings
   - hang-exporter-slow-warnings
+  - hang-exporter-failures
+  - hang-exporter-hosts
   - hang-exporter-xpu-timer
 
 tests:
@@ -49,6 +52,8 @@ tests:
             exp_annotations:
               summary: 'Rank 1 on node-b is idle at train.py:88 in save(); 1 rank waits in all_reduce #412 of default_pg. No progress for 30s.'
               cause: 'absent'
+              blame: 'unknown'
+              evidence: 'Nothing points to the code or to the machine.'
               culprits: '1'
               hosts: 'node-b'
               site: '/job/train.py:88'
@@ -111,6 +116,8 @@ tests:
             exp_annotations:
               summary: 'Rank 0 on node-a issued barrier as #412 of default_pg at train.py:11 in save(); 2 ranks wait in all_reduce(float32[8]) #412 of default_pg. No progress for 5s.'
               cause: 'mismatch'
+              blame: 'code'
+              evidence: 'The ranks issued different collectives.'
               culprits: '0'
               hosts: 'node-a'
               site: '/job/train.py:11'
@@ -173,6 +180,8 @@ tests:
             exp_annotations:
               summary: 'Rank 0 on node-a is deadlocked in all_reduce of sparse[0-2] at train.py:14 in sync(); 2 ranks wait in all_reduce #412 of dense[0-2]. No progress for 5s.'
               cause: 'cycle'
+              blame: 'code'
+              evidence: 'The ranks wait for each other.'
               culprits: '0'
               hosts: 'node-a'
               site: '/job/train.py:14'
@@ -223,6 +232,8 @@ tests:
             exp_annotations:
               summary: 'No culprit: every member of default_pg is stuck inside all_reduce at train.py:61 in step(); 2 ranks wait in all_reduce #412 of default_pg. No progress for 30s.'
               cause: 'transport'
+              blame: 'unknown'
+              evidence: 'Nothing points to the code or to the machine.'
               culprits: 'none'
               hosts: 'node-a, node-b'
               site: '/job/train.py:61'
@@ -265,6 +276,8 @@ tests:
             exp_annotations:
               summary: 'Rank 2 on node-a is idle (one of 2 culprits). No progress for 30s.'
               cause: 'stalled'
+              blame: 'unknown'
+              evidence: 'Nothing points to the code or to the machine.'
               culprits: '2, 10'
               hosts: 'node-a'
               site: 'unknown'
@@ -358,6 +371,8 @@ tests:
             exp_annotations:
               summary: 'xpu_timer has reported a hang on all 2 ranks for 5 minutes.'
               cause: 'unknown'
+              blame: 'unknown'
+              evidence: 'xpu_timer names no culprit.'
               culprits: 'unknown'
               site: 'unknown'
               runbook_url: 'rules/runbooks/TrainingHung.md'

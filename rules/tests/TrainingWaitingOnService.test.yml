@@ -3,9 +3,12 @@ rule_files: [../*.rules.yml]
 evaluation_interval: 5s
 group_eval_order:
   - hang-exporter-watchers
+  - hang-exporter-hardware
   - hang-exporter
   - hang-exporter-warnings
   - hang-exporter-slow-warnings
+  - hang-exporter-failures
+  - hang-exporter-hosts
   - hang-exporter-xpu-timer
 
 tests:

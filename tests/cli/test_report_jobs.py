@@ -1,6 +1,7 @@
 """`report` on files that real watchers wrote, today and in the first version of the format."""
 
 import json
+import re
 import uuid
 from contextlib import ExitStack
 from pathlib import Path
@@ -46,9 +47,8 @@ def _holds(new, old):
     return new == old
 
 
-@pytest.mark.parametrize("name", ["incident-loader.json", "dump-node.json"])
-def test_a_file_of_version_1_opens_whole(name):
-    path = VERSION_1 / name
+@pytest.mark.parametrize("path", sorted(VERSION_1.iterdir()), ids=lambda path: path.name)
+def test_a_file_of_version_1_opens_whole(path):
     assert _holds(codec.encode(incident_files.load(path)), json.loads(path.read_text()))
 
 
@@ -56,5 +56,11 @@ def test_files_of_version_1_give_their_reports(capsys):
     assert main(["report", str(VERSION_1 / "incident-loader.json")]) == 0
     text = capsys.readouterr().out
     assert text.startswith("HANG (absent)") and "of a DataLoader worker" in text
+    assert main(["report", str(VERSION_1 / "incident-loader.json"), "--html"]) == 0
+    stacks = capsys.readouterr().out.partition('id="stacks"')[2]
+    marked = re.findall(r'marked".*?<span>/srv/job/(.*?)<', stacks)
+    assert marked == ["loader_worker_stuck.py:18", "job.py:26"]  # the culprit's, and the waiters'
     assert main(["report", str(VERSION_1 / "dump-node.json"), "--html"]) == 0
     assert "no file holds ranks 1-2" in capsys.readouterr().out
+    assert main(["report", str(VERSION_1 / "failure-exception.json")]) == 0
+    assert capsys.readouterr().out.startswith("FAILURE in demo: Rank 1 on node-a failed first")

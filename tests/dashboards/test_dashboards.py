@@ -2,11 +2,10 @@
 
 import itertools
 import json
-import threading
 import time
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import get_args
 
@@ -23,6 +22,7 @@ from tests.support import grafana
 from tests.support.grafana import View
 from tests.support.job import Job
 from tests.support.servers import Collector, Jaeger, Prometheus
+from tests.support.simulated_nodes import Targets
 from tests.support.waiting import wait_for
 
 SCHEMA = json.loads((Path(__file__).parents[1] / "data/schemas/grafana.json").read_text())
@@ -116,36 +116,38 @@ def stuck(rank, seconds):
     return replace(rank, state="waiting", site="/src/train.py:61", waits=waits, pending=waits)
 
 
-class Cluster(BaseHTTPRequestHandler):
+class Cluster:
     """Two jobs that hang at `hung_at`, a healthy one, and a stale copy as a Collector keeps."""
 
-    def do_GET(self):
-        now, began, hung_at = time.time(), self.server.began, self.server.hung_at
-        ranks = [training(BIG, rank, SIZE, (hung_at or now) - began) for rank in range(SIZE)]
-        ranks += [training(CUT, rank, 3, (hung_at or now) - began) for rank in range(3)]
-        if hung_at:
-            ranks = [stuck(rank, now - hung_at + 100) for rank in ranks]
-        ranks += [training(FINE, rank, 2, now - began) for rank in range(2)]
-        before_restart = replace(stuck(training(BIG, 0, SIZE, 9000), 500), attempt=0, state="dead")
-        body = render([*samples(ranks, now), *samples([before_restart], began - 60)])
-        self.send_response(200)
-        self.send_header("Content-Type", "text/plain; version=0.0.4")
-        self.end_headers()
-        self.wfile.write(body)
+    def __init__(self):
+        self.began, self.hung_at = time.time(), None
+        # On a busy machine the large page takes longer than a scrape may, so it is made ahead.
+        self._maker = ThreadPoolExecutor(1)
+        self._large, self._next = self._large_page(), self._maker.submit(self._large_page)
+        self.targets = Targets(2, self._page)
 
-    def log_message(self, *_):
-        pass
+    def close(self):
+        self.targets.close()
+        self._maker.shutdown()
 
+    def _page(self, number):
+        if number:
+            now = time.time()
+            fine = [training(FINE, rank, 2, now - self.began) for rank in range(2)]
+            return render(samples(self._hanging(CUT, 3, now) + fine, now))
+        if self._next.done():
+            self._large, self._next = self._next.result(), self._maker.submit(self._large_page)
+        return self._large
 
-@contextmanager
-def cluster():
-    with HTTPServer(("127.0.0.1", 0), Cluster) as server:
-        server.began, server.hung_at = time.time(), None
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+    def _large_page(self):
+        now, before_restart = time.time(), stuck(training(BIG, 0, SIZE, 9000), 500)
+        stale = samples([replace(before_restart, attempt=0, state="dead")], self.began - 60)
+        return render([*samples(self._hanging(BIG, SIZE, now), now), *stale])
+
+    def _hanging(self, run, size, now):
+        hung_at = self.hung_at
+        ranks = [training(run, rank, size, (hung_at or now) - self.began) for rank in range(size)]
+        return [stuck(rank, now - hung_at + 100) for rank in ranks] if hung_at else ranks
 
 
 def lasting_pages(prometheus):
@@ -154,7 +156,8 @@ def lasting_pages(prometheus):
 
 
 def test_a_large_hung_job_reads_right_and_draws_few_lines(tmp_path):
-    with cluster() as server, Prometheus(tmp_path, [server.server_port]) as source:
+    with closing(Cluster()) as server, Prometheus(tmp_path) as source:
+        source.write_targets(server.targets.groups)
         wait_for(lambda: source.query("count_over_time(hang:state:ranks[1m]) > 3"), "some history")
         assert View(source, "fleet").number("Hung jobs") == 0
         server.hung_at = time.time()

@@ -15,8 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.rules_scale import NODE, simulated
 from exporter.board import BUCKETS
-from exporter.model.snapshots import Group, Histogram, Operation, Rank, WaitCounter
-from exporter.outputs.metrics import IDLE_LIMIT, MAX_LABEL, TABLE, samples
+from exporter.model.snapshots import End, Group, Histogram, Incident, Operation, Rank, WaitCounter
+from exporter.outputs.metrics import IDLE_LIMIT, MAX_LABEL, TABLE, failure_samples, samples
 from exporter.outputs.prometheus import render
 from exporter.readers.scraped import ranks_of
 from tests.support.servers import ROOT, program
@@ -37,7 +37,7 @@ WORLD = Group(
 IDLE = Rank(
     rank=1, run="llm", world="29500", world_size=2, host="node-a", scheduler={"slurm_job_id": "77"},
     state="idle", step=511, steps=411, step_backs=1, phase="save", stalled=31.5, quiet=31.0,
-    bystander=True,
+    bystander=True, gpu="GPU-5e1f", versions={"torch": "2.11.0", "nccl": "2.28.9", "driver": ""},
     can_stall=True, site='/job/a "b".py:88', function="save", trace_id="4bf92f35" * 4,
     waits_for="a reply from 10.0.0.7:8000", warn_limit=20.0,
     groups={"default_pg": WORLD}, step_duration=observed(0.5, 410), faults={"stacks": "denied"},
@@ -53,11 +53,14 @@ WAITING = replace(
     warn_limit=None, bystander=False,
     groups={"default_pg": replace(WORLD, position=412, issued=414, completed=413)},
 )  # fmt: skip
+FAILED = replace(IDLE, attempt=3, end=End("exception", "ValueError: corrupt shard"))
+FAILURE = Incident(cause="failed", culprits=(1,), blame="code", started_at=1.6e9, ranks=(FAILED,))
 
 
 @pytest.mark.parametrize(("name", "merge_above"), [("small_world", 256), ("large_world", 1)])
 def test_the_output_is_the_golden_file_and_promtool_finds_it_clean(name, merge_above):
-    page = render(samples([WAITING, IDLE], 1700000000.5, merge_above)).decode()
+    points = [*samples([WAITING, IDLE], 1700000000.5, merge_above), *failure_samples([FAILURE])]
+    page = render(points).decode()
     golden = ROOT / "tests" / "data" / f"metrics_{name}.txt"
     if os.environ.get("UPDATE_GOLDEN"):
         golden.write_text(page)
@@ -85,7 +88,8 @@ def with_missing_rows(reference, points):
 
 
 def test_every_metric_is_in_the_golden_file_and_the_reference():
-    names, points = {metric.name for metric in TABLE}, list(samples([WAITING, IDLE], 1.0))
+    names = {metric.name for metric in TABLE}
+    points = [*samples([WAITING, IDLE], 1.0), *failure_samples([FAILURE])]
     assert {sample.metric.name for sample in points} == names
     reference = ROOT / "docs" / "metrics.md"
     if os.environ.get("UPDATE_GOLDEN"):

@@ -30,3 +30,22 @@ def test_users_text_cannot_move_a_terminal_or_leave_the_folder(nasty):
     assert all(line.startswith(text.PREFIX) for line in for_log.splitlines())
     assert (for_log + text.full_report(incident)).replace("\n", "").isprintable()
     assert files.run_folder("/safe", nasty).resolve().parent.name == "safe"
+
+
+def test_a_long_stack_keeps_a_librarys_methods_before_wrappers():
+    names = [
+        ("all_gather", "/torch/distributed_c10d.py", "torch"),
+        ("wrapper", "/torch/c10d_logger.py", "torch"),
+        ("_gpu_gather", "/accelerate/operations.py", "package"),
+        ("verify_operation.<locals>.wrapper", "/accelerate/operations.py", "package"),
+        ("Module._call_impl", "/torch/module.py", "torch"),
+        ("Trainer._maybe_log", "/transformers/trainer.py", "package"),
+        ("Trainer.train", "/transformers/trainer.py", "package"),
+        ("<module>", "/train.py", "user"),
+    ]
+    frames = tuple(Frame(file, 1, function, origin) for function, file, origin in names)
+    lines = text.stack_lines(frames, 3, {"/train.py:1": "trainer.train()"})
+    assert [line.split(" from")[0].strip() for line in lines if "left out" not in line] == [
+        "#0 all_gather", "#2 _gpu_gather", "#5 Trainer._maybe_log", "#6 Trainer.train",
+        "#7 <module>", "trainer.train()",
+    ]  # fmt: skip

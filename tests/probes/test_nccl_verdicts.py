@@ -306,3 +306,27 @@ def test_a_named_call_is_a_wait_until_the_stream_has_got_through_it(tmp_path):
         assert verdict(job) == ("absent", [1])
         assert sites(job) == [job.line_of("issued"), job.line_of("culprit")]
         job.sees({0: 1, 1: 1}, "pytorch_collective_duration_seconds_count", op="dispatch")
+
+
+@standin_only
+def test_a_new_xid_on_the_culprits_gpu_blames_the_machine(tmp_path):
+    script = f"""{START}
+        gate.wait()
+        train(communication("sync"))
+        time.sleep(600 * is_last)
+        train(communication("sync"))
+    """
+    with nccl_job(tmp_path, script, QUICK | {"HANG_EXPORTER_IDLE_LIMIT": "6"}) as job:
+        job.at_gate(2)
+        job.sees({0: 1, 1: 1}, "pytorch_rank_gpu")
+        for gpu, xid in ((0, "48"), (1, "79")):  # once the watcher listens, which removes the first
+            (event := tmp_path / f"standin-xid-{gpu}").write_text("45")
+            job.until(lambda event=event: not event.exists(), "NVML to be asked")
+            event.write_text(xid)
+        job.release()
+        incident = job.until(lambda: [i for i in job.incidents() if i["cause"] == "absent"], "it")[
+            0
+        ]
+    assert incident["blame"] == "machine"
+    assert re.fullmatch(r"The GPU of rank 1 on .* reported Xid 79\.", incident["evidence"])
+    assert incident["ranks"][0]["versions"]["nccl"]

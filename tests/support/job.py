@@ -147,6 +147,13 @@ class Job:
         paths = Path(self.env["HANG_EXPORTER_DIR"]).rglob("incident-*.json")
         return sorted((json.loads(p.read_text()) for p in paths), key=lambda i: i["detected_at"])
 
+    def failures_at_the_end(self):
+        """Once the job and its watcher have ended."""
+        self.wait()
+        wait_for(lambda: not self.watchers(), "the watcher to end")
+        paths = Path(self.env["HANG_EXPORTER_DIR"]).rglob("failure-*.json")
+        return [json.loads(path.read_text()) for path in paths]
+
     def until(self, condition, what, timeout=120):
         """Like `wait_for`, but fails at once if the job ends first."""
 

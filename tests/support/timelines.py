@@ -17,7 +17,7 @@ END = 900
 ROUTES = ("scrape", "collector", "otlp")
 RULE_FILES = sorted((ROOT / "rules").glob("*.rules.yml"))
 HANG_RULES = ROOT / "rules/hang.rules.yml"
-GROUPS = ["hang-exporter-watchers", "hang-exporter"]
+GROUPS = ["hang-exporter-watchers", "hang-exporter-hardware", "hang-exporter"]
 
 
 def collective(op="all_reduce", seq=31, group="default_pg"):
@@ -87,7 +87,7 @@ def _rank_at(now, rank, spells):
 
 
 def is_read_by_the_page(metric):
-    return "_rank_" in metric.name or metric.name.endswith(("_size", "position"))
+    return "_rank_" in metric.name or metric.name.endswith(("_size", "position", "_info"))
 
 
 def input_series(run, nodes, route, interval, **sizes):

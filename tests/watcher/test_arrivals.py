@@ -50,17 +50,19 @@ def test_a_rank_that_dies_while_it_is_looked_at_is_dead_and_has_not_left(node, m
     node.open()
     live, dying = node.start_rank(0), node.start_rank(1)
     node.admits(live)
-    tracker, original = node.admits(dying), procfs.process
+    tracker, original, noticed = node.admits(dying), procfs.process, []
 
     def read_then_die(pid, thread=None):
         seen = original(pid, thread)
-        if pid == dying.pid and dying.returncode is None:
+        is_the_tick = threading.current_thread() is threading.main_thread()
+        if is_the_tick and pid == dying.pid and dying.returncode is None:
             end(dying)
-            wait_for(lambda: tracker.disconnected, "its connection to end")
+            noticed.append(wait_for(lambda: tracker.disconnected, "its connection to end"))
         return seen
 
     monkeypatch.setattr(procfs, "process", read_then_die)
     wait_for(lambda: node.tick() and dying.returncode, "a look at the rank")
+    assert noticed
     assert node.tick() == {0: (False, True), 1: (True, True)}
 
 

@@ -131,7 +131,7 @@ PAUSES = {
 def test_a_scrape_that_lands_between_any_two_rules(tmp_path):
     """Each rule is a query of its own, so those after the scrape see newer facts."""
     groups = yaml.safe_load((ROOT / "rules" / "hang.rules.yml").read_text())["groups"]
-    watchers, rules = (group["rules"] for group in groups)
+    watchers, rules = (group["rules"] for group in groups if "hardware" not in group["name"])
     interval = 15
     stories = PAUSES | {"hung": [Timeline({0: spell("idle")})]}
     series = [

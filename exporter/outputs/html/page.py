@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from importlib.resources import files
 
 from exporter.diagnosis.summary import name_ranks, name_seconds
-from exporter.model.snapshots import Incident
+from exporter.model.snapshots import JOB_ENDED, Incident
 from exporter.outputs.html.history import history_tables
 from exporter.outputs.html.ranks import rank_overview
 from exporter.outputs.html.stacks import call_stacks, thread_stacks
@@ -17,12 +17,15 @@ _HEAD = Markup(
     '<meta http-equiv="Content-Security-Policy"'
     " content=\"default-src 'none'; style-src 'unsafe-inline'\">"
 )
+_TITLES = {None: "Stacks", "failed": "Failure"}
+_BADGES = {None: "No verdict", "failed": "Failure"}
 _CAUSES = {
     "absent": "Ranks wait for one that has not done its part",
     "mismatch": "Ranks issued different collectives",
     "cycle": "Ranks wait for each other",
     "transport": "A collective that every member issued does not complete",
     "stalled": "No rank waits and none makes progress",
+    "failed": "The job has died",
 }
 
 
@@ -49,19 +52,19 @@ def html_report(incident: Incident, sources: Sequence[str] = ()) -> str:
         "calls": (
             "Stuck calls",
             "Where each unfinished or failed operation, or a culprit's last, was issued.",
-            call_stacks(ranks, culprits),
+            call_stacks(ranks, culprits, incident.source),
         ),
         "stacks": (
             "Stacks",
             "Equal stacks are merged, the odd one first. The marked frame is the site.",
-            thread_stacks(ranks, culprits),
+            thread_stacks(ranks, culprits, incident.source),
         ),
         "files": ("Files", "", [tag("div", line, css="source") for line in sources]),
     }
     sections = {anchor: section(anchor, *part) for anchor, part in parts.items()}
     links = (tag("a", parts[name][0], href=f"#{name}") for name in parts if sections[name])
     style = files("exporter.outputs.html").joinpath("page.css").read_text(encoding="ascii")
-    title = f"Hang ({incident.cause})" if incident.cause else "Stacks"
+    title = _TITLES.get(incident.cause, f"Hang ({incident.cause})")
     head = tag("head", _HEAD, tag("title", f"{title}: {incident.run}"), tag("style", Markup(style)))
     body = tag("body", tag("main", _verdict(incident), tag("nav", links), sections.values()))
     page = f"<!DOCTYPE html>\n{render(tag('html', head, body, lang='en'))}\n"
@@ -70,8 +73,10 @@ def html_report(incident: Incident, sources: Sequence[str] = ()) -> str:
 
 def _verdict(incident: Incident) -> Markup:
     cause = incident.cause
-    badges = [tag("span", f"Hang: {cause}" if cause else "No verdict", css="badge")]
-    if incident.resolved_at is not None:
+    badges = [tag("span", _BADGES.get(cause, f"Hang: {cause}"), css="badge")]
+    if JOB_ENDED in incident.notes:
+        badges.append(tag("span", "Ended while hung", css="badge"))
+    elif incident.resolved_at is not None:
         badges.append(tag("span", "Resolved", css="badge resolved"))
     facts = (tag("div", tag("dt", name), tag("dd", value)) for name, value in _facts(incident))
     return tag(
@@ -79,6 +84,8 @@ def _verdict(incident: Incident) -> Markup:
         tag("p", badges, tag("span", incident.run, css="run")),
         tag("h1", _CAUSES[cause] if cause else "What the ranks were doing"),
         tag("p", incident.summary, id="summary"),
+        incident.evidence
+        and tag("p", tag("b", f"Blame: {incident.blame}."), " ", incident.evidence),
         tag("dl", facts),
         (tag("p", f"Note: {note}", css="note") for note in incident.notes),
         css="hang" if cause else "",

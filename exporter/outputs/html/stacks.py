@@ -1,7 +1,7 @@
 """The page's merged stacks."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from exporter.diagnosis.stacks import SharedStack, merge_stacks, site_frame, stuck_worker
 from exporter.diagnosis.summary import name_operation
@@ -14,7 +14,10 @@ _MOST_OPEN = 3
 _MOST_FRAMES = 120
 
 
-def thread_stacks(ranks: Sequence[Rank], culprits: Collection[int]) -> list[Content]:
+def thread_stacks(
+    ranks: Sequence[Rank], culprits: Collection[int], source: Mapping[str, str]
+) -> list[Content]:
+    sites = {rank.rank: rank.site for rank in ranks}
     workers = {stuck_worker(rank) for rank in ranks if rank.rank in culprits}
 
     def order(shared: SharedStack) -> tuple[bool, bool]:
@@ -31,6 +34,8 @@ def thread_stacks(ranks: Sequence[Rank], culprits: Collection[int]) -> list[Cont
         _block(
             [ranks_chip(shared.ranks, culprits), shared.thread or "training thread"],
             shared.stack,
+            {sites[number] for number in shared.ranks},
+            source,
             opened=index < _MOST_OPEN and not order(shared)[0],
         )
         for index, shared in enumerate(stacks[:_MOST_STACKS])
@@ -38,7 +43,9 @@ def thread_stacks(ranks: Sequence[Rank], culprits: Collection[int]) -> list[Cont
     return [blocks, left_out(len(stacks) - _MOST_STACKS, "stacks")]
 
 
-def call_stacks(ranks: Sequence[Rank], culprits: Collection[int]) -> list[Content]:
+def call_stacks(
+    ranks: Sequence[Rank], culprits: Collection[int], source: Mapping[str, str]
+) -> list[Content]:
     alike = defaultdict(list)
     for rank in ranks:
         last = rank.recent[-1:] if rank.source == "recorder" and rank.rank in culprits else ()
@@ -57,19 +64,26 @@ def call_stacks(ranks: Sequence[Rank], culprits: Collection[int]) -> list[Conten
         notes = [tag("p", f"{lead} ", tag("code", t), css="error") for lead, t in remarks if t]
         heading = [ranks_chip({number for number, _ in same}, culprits), name]
         opened = index < _MOST_OPEN and (bool(notes) or same[0][0] in culprits)
-        blocks.append(_block(heading, first.stack, notes, opened=opened))
+        blocks.append(_block(heading, first.stack, None, source, notes, opened=opened))
     return [blocks, left_out(len(ordered) - _MOST_STACKS, "calls")]
 
 
-def _block(heading: Content, stack: Stack, notes: Content = None, *, opened: bool) -> Markup:
-    marked = stack.index(frame) if (frame := site_frame(stack)) else -1
+def _block(
+    heading: Content, stack: Stack, sites: Collection[str] | None, source: Mapping[str, str],
+    notes: Content = None, *, opened: bool,
+) -> Markup:  # fmt: skip
+    """Of a rank's threads and children, only the one that holds its site has a marked frame."""
+    own = site_frame(stack)
+    marked = stack.index(own) if own and (sites is None or own.site in sites) else -1
     half = _MOST_FRAMES // 2
     items = []
     for depth, frame in enumerate(stack):
         if depth < half or depth >= len(stack) - half or depth == marked:
             place = tag("span", frame.site if frame.line else frame.file)
             css = f"from-{frame.origin}{' marked' * (depth == marked)}"
-            items.append(tag("li", tag("b", frame.function), " ", place, css=css, value=str(depth)))
+            code = (text := source.get(frame.site)) and tag("code", text, css="line")
+            name = tag("b", frame.function)
+            items.append(tag("li", name, " ", place, code, css=css, value=str(depth)))
         elif depth == half + (marked == half):
             items.append(tag("li", f"… middle of {len(stack):,} frames left out", css="gap"))
     summary = tag("summary", heading, " ", site(stack))

@@ -22,6 +22,7 @@ THRESHOLDS = {
     "straggler_cost": Threshold(0.1, 1, "the share of its time that the median rank loses to it"),
     "slowdown_ratio": Threshold(0.7, 1, "a slow job's steps a second, over its usual ones"),
     "restarts": Threshold(3, 1000, "restarts in 30 minutes that are a loop"),
+    "blamed_runs": Threshold(3, 1000, "runs in a week whose culprit was on one host"),
     "dump_seconds": Threshold(60, 180, "a stuck dump's busy time in the last 3 minutes"),
 }
 
@@ -29,7 +30,7 @@ _NAME = r"(?!__)[a-zA-Z_][a-zA-Z0-9_]*"
 _MATCHER = rf'{_NAME} *(?:=~|!~|!=|=) *"(?:[^"\\]|\\[\\"])*"'
 # Routes, inhibitions and requeues depend on these.
 _OWN_LABELS = (
-    "alertname", "severity", "run", "world", "component", "counter",
+    "alertname", "severity", "run", "world", "component", "counter", "machine",
     "slurm_job_id", "k8s_namespace", "k8s_job",
 )  # fmt: skip
 _LONGEST = 300

@@ -1,5 +1,6 @@
 """The last step: which ranks the page names, for how long it stands, and what it says."""
 
+from exporter.outputs.rules import hardware
 from exporter.outputs.rules.parts import Alert, Record
 
 NAMED_RANK = Record(
@@ -102,6 +103,8 @@ _ANNOTATIONS = {
     "summary": _IN_ORDER + _FIRST + _WHAT_IT_DOES + _WHERE + _WHO_WAITS + _HOW_LONG + _ADVICE,
     "cause": _NAMED + '\n    {{- query $all | first | label "cause" -}}',
     "culprits": _IN_ORDER + _CULPRITS,
+    "blame": _NAMED + hardware.BLAME,
+    "evidence": _NAMED + hardware.EVIDENCE,
     "hosts": _NAMED + _HOSTS,
     "site": _of_the_first("site", "unknown"),
     "trace_id": _of_the_first("trace_id", "none"),

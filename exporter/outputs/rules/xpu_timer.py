@@ -42,6 +42,8 @@ _RULES = (
             xpu_timer has reported a hang on all {{ printf "%.0f" $value }} ranks for 5 minutes.
             """,
             "cause": "unknown",
+            "blame": "unknown",
+            "evidence": "xpu_timer names no culprit.",
             "culprits": "unknown",
             "site": "unknown",
         },

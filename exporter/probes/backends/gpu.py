@@ -68,4 +68,4 @@ class Gpu:
             self._look_at = monotonic() + (0 if index is None else _LOOK_EVERY)
         if index not in (None, self._published):
             self._published = index
-            self._writer.publish(gpu=torch_api.device_uuid(index))
+            self._writer.publish(gpu=torch_api.device_uuid(index), nccl=torch_api.nccl_version())

@@ -24,7 +24,7 @@ def introduce(
     """Publishes the facts, and returns the watcher's key."""
     environ, parent = os.environ, multiprocessing.parent_process()
     spawner = parent.pid if parent else None
-    torch_file = getattr(sys.modules.get("torch"), "__file__", None)
+    torch_file = getattr(torch := sys.modules.get("torch"), "__file__", None)
     writer.publish(
         rank=rank,
         world_size=size,
@@ -39,6 +39,7 @@ def introduce(
         launcher=os.getppid() if identity.may_restart(environ) else 0,
         interactive=hasattr(sys, "ps1") or bool(sys.flags.interactive or sys.flags.inspect),
         torch=os.path.dirname(torch_file) if torch_file else "",
+        torch_version=str(getattr(torch, "__version__", "")),
         stdlib=sysconfig.get_path("stdlib"),
         settings=settings._asdict(),
     )

@@ -11,6 +11,7 @@ from exporter.probes.torch_api.cuda import (
     free_memory,
     mark_stream,
     most_used_device,
+    nccl_version,
     use_device,
     uses_cuda,
 )
@@ -68,6 +69,7 @@ __all__ = [
     "failure", "features", "flight_record", "free_memory", "group_name", "group_registry",
     "has_hooks", "hide_from_compiler", "hook_reader", "intercept_operators", "is_loader_worker",
     "is_torch_file", "keep_forever", "mark_stream", "most_used_device", "nccl_setting",
+    "nccl_version",
     "open_control_socket", "own_rank", "remove_hooks", "result_future", "sequence_reader",
     "spawn_index", "timed_entries", "turn_recorder_on", "use_device", "uses_cuda",
     "watch_coalescing", "watch_direct_calls", "watch_graphs", "watch_groups", "watch_native_waits",

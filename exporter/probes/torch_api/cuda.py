@@ -41,5 +41,11 @@ def device_uuid(index: int | None) -> str:
     return f"GPU-{torch().cuda.get_device_properties(index).uuid}"
 
 
+def nccl_version() -> str:
+    if not torch().distributed.is_nccl_available():
+        return ""
+    return ".".join(map(str, torch().cuda.nccl.version()))
+
+
 def free_memory(index: int | None) -> int:
     return int(torch().cuda.mem_get_info(index)[0])

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 
 from exporter.diagnosis.after_the_fact import conclude
+from exporter.diagnosis.blame import with_blame
 from exporter.diagnosis.diagnose import Finding
 from exporter.diagnosis.summary import name_ranks, name_seconds, summarise, summarise_part
 from exporter.diagnosis.waits import stopped_short
@@ -112,7 +113,7 @@ def verdict(found: DumpSet) -> Incident:
     run = found.run
     issued = [call.issued_at for dump in job.dumps for call in dump.calls if not call.finished]
     last_known = found.last_call_at or max(dump.written_at for dump in job.dumps)
-    return Incident(
+    incident = Incident(
         run=run,
         cause=finding.cause if finding else None,
         culprits=finding.culprits if finding else (),
@@ -122,6 +123,7 @@ def verdict(found: DumpSet) -> Incident:
         notes=tuple(notes),
         ranks=tuple(replace(rank, run=run) for rank in ranks),
     )
+    return with_blame(incident)
 
 
 def _without_earlier_runs(found: DumpSet) -> tuple[Job, set[int], bool]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from exporter import board
 from exporter.diagnosis.diagnose import Finding
@@ -12,6 +12,7 @@ from exporter.model.snapshots import Incident
 from exporter.outputs import files, text
 from exporter.watcher import threads
 from exporter.watcher.incidents import actions, evidence, records
+from exporter.watcher.incidents.aftermath import Aftermath
 from exporter.watcher.incidents.open_incident import OpenIncident
 from exporter.watcher.incidents.reporter import Reporter
 from exporter.watcher.incidents.stack_dumps import Dump
@@ -45,6 +46,7 @@ class Detector:
     def __init__(self, world: World, reporter: Reporter, page_delay: Callable[[], float]) -> None:
         self._world, self._reporter, self._page_delay = world, reporter, page_delay
         self.hang: OpenIncident | None = None
+        self._aftermath = Aftermath(world, reporter, self.stderr)
         self._involved: dict[Tracker, int] = {}
         self._latest: _StallDump | None = None
         self._periodic: Dump | None = None
@@ -62,6 +64,8 @@ class Detector:
         world, guard = self._world, self._reporter.faults.guard
         with guard("probes", f"read the failed operations of {world.key.run}"):
             self._tell_failures(now)
+        with guard("probes", f"judge the end of {world.key.run}"):
+            self._aftermath.update(now, self.hang.incident.detected_at if self.hang else None)
         with guard("stacks", f"take a periodic dump of {world.key.run}"):
             self._dump_on_schedule(now, all_ranks)
         if self.hang and any(each.progress != was for each, was in self._involved.items()):
@@ -90,6 +94,10 @@ class Detector:
         if finding and finding.due and latest and ready:
             self._open(finding, latest, now)
 
+    def on_stop(self) -> None:
+        if not self.hang:
+            self._aftermath.leave_last_dump("told to stop")
+
     def close(self, how: str) -> None:
         if self.hang:
             self.hang.close(how)
@@ -98,7 +106,8 @@ class Detector:
     def dump_record(self, dump: Dump, now: float, trace_id: str) -> Incident:
         ranks = self._world.snapshots(now)
         records.add_history(self._world, ranks)
-        return records.record(records.add_stacks(ranks, dump, None), None, trace_id, dump.notes)
+        record = records.record(records.add_stacks(ranks, dump, None), None, trace_id, dump.notes)
+        return records.with_source(record, self._world)
 
     def _new_reasons(self, finding: Finding | None) -> set[str]:
         """Reasons to dump. Each counts once in a rank's stall."""
@@ -168,7 +177,7 @@ class Detector:
         records.add_history(world, ranks)
         ranks = records.add_stacks(ranks, latest.dump, finding)
         notes = latest.dump.notes if latest.used else ["some stacks have not arrived yet"]
-        incident = records.record(ranks, finding, self._trace_id, notes)
+        incident = records.with_source(records.record(ranks, finding, self._trace_id, notes), world)
         involved = set(finding.culprits).union(*(wait.ranks for wait in finding.waits))
         self._involved = {t: t.progress for n, t in world.trackers.items() if n in involved}
         self._stall_began = now - (incident.detected_at - incident.started_at)
@@ -186,7 +195,8 @@ class Detector:
         ranks = records.add_stacks(hang.incident.ranks, dump, self._finding)
         summary, told = summarise(self._finding, ranks), hang.incident.summary
         hang.incident.notes = ()
-        hang.amend(*dump.notes, ranks=tuple(ranks), summary=summary)
+        source = records.with_source(replace(hang.incident, ranks=tuple(ranks)), self._world).source
+        hang.amend(*dump.notes, ranks=tuple(ranks), summary=summary, source=source)
         if summary != told:
             self._reporter.span(hang.incident)
         hang.say(*[f"With all stacks in: {summary}"] * (summary != told))
@@ -242,5 +252,5 @@ class Detector:
             ]
             tracker.failures_told = count
         # When a rank crashes or is cancelled, its peers' errors are only the echo of that.
-        if not any(t.state == "dead" and not t.failures_told for t in trackers):
+        if not any((t.state == "dead" or t.is_leaving) and not t.failures_told for t in trackers):
             self._reporter.say(self.stderr(), text.failure_lines(failures))

@@ -5,17 +5,21 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from exporter.diagnosis.blame import with_blame
 from exporter.diagnosis.diagnose import Finding
 from exporter.diagnosis.history import first_divergences
-from exporter.diagnosis.stacks import site_frame
+from exporter.diagnosis.stacks import all_stacks, site_frame
 from exporter.diagnosis.summary import summarise, summarise_part
 from exporter.diagnosis.waits import find
 from exporter.model.snapshots import Incident, Operation, Rank
+from exporter.watcher import threads
 from exporter.watcher.incidents.stack_dumps import Dump
+from exporter.watcher.sources import source_lines
 from exporter.watcher.state.tracker import place
 from exporter.watcher.state.world import World
 
 RECENT_KEPT = 32  # of each group
+_SOURCE_DEADLINE = 0.5
 
 
 def add_history(world: World, ranks: Sequence[Rank]) -> None:
@@ -56,7 +60,7 @@ def record(
     """An incident or, without a finding, a dump."""
     now, first = time.time(), ranks[0]
     stuck = [rank for rank in ranks if rank.state not in ("running", "finished")]
-    return Incident(
+    incident = Incident(
         run=first.run,
         world=first.world,
         attempt=first.attempt,
@@ -69,6 +73,13 @@ def record(
         notes=tuple(notes),
         ranks=tuple(ranks),
     )
+    return with_blame(incident)
+
+
+def with_source(incident: Incident, world: World) -> Incident:
+    frames = {frame for rank in incident.ranks for stack in all_stacks(rank) for frame in stack}
+    source = threads.within(_SOURCE_DEADLINE, lambda: source_lines.read(frames, world.began_at))
+    return replace(incident, source=source or incident.source)
 
 
 def _with_site_only(operation: Operation) -> Operation:

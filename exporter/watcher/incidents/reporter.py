@@ -8,11 +8,12 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from exporter.model.snapshots import Incident
-from exporter.outputs import text
+from exporter.outputs import files, text
 from exporter.watcher.faults import Faults
 from exporter.watcher.threads import TaskQueue
 
 _DUMPS_KEPT = 8  # for ranks that export through their own providers
+_FAILURES_KEPT, _FAILURE_EXPORTED_FOR = 8, 300.0
 _WRITE = "write a file"
 
 
@@ -24,6 +25,7 @@ class Reporter:
         self.dumps: deque[tuple[int, Incident]] = deque(maxlen=_DUMPS_KEPT)
         self.tasks: list[threading.Thread] = []  # that must end before the watcher does
         self._send_span = send_span
+        self._failures: deque[tuple[float, Incident]] = deque(maxlen=_FAILURES_KEPT)
         self._printer = TaskQueue()
         self._writer = TaskQueue(lambda: faults.add("files", _WRITE, "an earlier write is stuck"))
         self._said: set[str] = set()
@@ -38,7 +40,9 @@ class Reporter:
 
             def write() -> None:
                 with stream:
-                    stream.write(data)
+                    # A progress bar leaves its line open.
+                    is_at_start = files.tail(stream.fileno(), 1) in (b"", b"\n")
+                    stream.write(data if is_at_start else b"\n" + data)
 
             self._printer.send(write)
 
@@ -57,6 +61,14 @@ class Reporter:
     def span(self, incident: Incident) -> None:
         self.dumps.append((time.monotonic_ns(), incident))  # a number that a successor continues
         self._send_span(incident)
+
+    def failed(self, incident: Incident) -> None:
+        self._failures.append((time.monotonic(), incident))
+        self.span(incident)
+
+    def recent_failures(self) -> list[Incident]:
+        since = time.monotonic() - _FAILURE_EXPORTED_FOR
+        return [incident for at, incident in list(self._failures) if at > since]
 
     def drain(self, seconds: float) -> None:
         self._printer.drain(seconds)

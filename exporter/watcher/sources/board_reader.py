@@ -13,6 +13,7 @@ from exporter.model.snapshots import (
     DeadThread,
     Group,
     Histogram,
+    How,
     Operation,
     Stack,
     Thread,
@@ -48,6 +49,25 @@ class DeadThreadFacts:
 
 
 @dataclass(frozen=True)
+class ErrorLink:
+    """One exception, or a call of `sys.exit`."""
+
+    how: How
+    text: str
+    stack: int  # on the heap
+
+
+@dataclass(frozen=True)
+class ErrorFacts:
+    """What a rank has published about the error that it may be ending of."""
+
+    stage: str  # handled, leaving or fatal
+    chain: tuple[ErrorLink, ...]  # each was raised while the next was being handled
+    steps: int
+    at: float
+
+
+@dataclass(frozen=True)
 class Facts:
     """What a rank has published about itself."""
 
@@ -67,6 +87,8 @@ class Facts:
     launcher: int = 0  # if it may start the job again
     interactive: bool = False
     torch: str = ""
+    torch_version: str = ""
+    nccl: str = ""  # its version
     stdlib: str = ""
     gpu: str = ""  # its UUID
     control: int | None = None  # its descriptor for torch's control socket
@@ -75,8 +97,7 @@ class Facts:
     dtypes: tuple[str, ...] = ()
     named_ops: tuple[str, ...] = ()
     counters: tuple[str, ...] = ()
-    exception: str = ""
-    exception_stack: int = 0  # on the heap
+    error: ErrorFacts | None = None
     dead_threads: tuple[DeadThreadFacts, ...] = ()
     phase: str = ""
     phase_limit: float = 0.0

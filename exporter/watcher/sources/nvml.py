@@ -19,6 +19,10 @@ class Reading(NamedTuple):
     watts: float | None
     most_watts: float | None
     memory_share: float | None  # of the time, in which its memory was read or written
+    xids: tuple[int, ...] = ()  # since the reading before
+    has_failed_remap: bool = False
+    needs_reset: bool = False
+    is_lost: bool = False
 
 
 class Nvml:
@@ -43,7 +47,9 @@ class Nvml:
         if isinstance(answer, str):
             self.close()
             raise OSError(f"NVML cannot be used: {answer}")
-        return {uuid: Reading(*values) for uuid, values in answer.items()}
+        return {
+            uuid: Reading(**told | {"xids": tuple(told["xids"])}) for uuid, told in answer.items()
+        }
 
     def close(self) -> None:
         """A child that is stuck in the kernel lives on, and then no second one is started."""

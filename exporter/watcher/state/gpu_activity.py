@@ -10,8 +10,10 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping
 
+from exporter.diagnosis import blame
 from exporter.watcher import log, threads
 from exporter.watcher.sources.nvml import Nvml, Reading
+from exporter.watcher.state.causes.machine import Machine
 from exporter.watcher.state.tracker import Tracker
 
 BASELINE_EVERY, STALLED_EVERY, RETRY_AFTER = 10.0, 0.5, 60.0
@@ -36,11 +38,19 @@ def is_working(now: Reading, while_stepping: Collection[Reading]) -> bool:
     return (now.watts or 0) > max(least_watts, _SHARE_OF_USUAL_POWER * usual_watts)
 
 
+def _fault(reading: Reading) -> str:
+    if xids := [xid for xid in reading.xids if xid in blame.HARDWARE_XIDS]:
+        return f"{blame.XID} {xids[0]}"
+    if reading.has_failed_remap:
+        return blame.REMAP_FAILURE
+    return "has fallen off its bus" if reading.is_lost else "needs a reset" * reading.needs_reset
+
+
 class GpuActivity:
     """Reads each rank's GPU now and then while the rank steps, and often once it has stopped."""
 
-    def __init__(self) -> None:
-        self._nvml = Nvml()
+    def __init__(self, machine: Machine) -> None:
+        self._nvml, self._machine = Nvml(), machine
         self._baselines: dict[str, deque[Reading]] = defaultdict(
             lambda: deque(maxlen=_BASELINE_READINGS)
         )
@@ -55,7 +65,11 @@ class GpuActivity:
         for tracker in trackers:
             uuid, stalled = tracker.reader.facts.gpu, tracker.state != "running"
             tracker.gpu_works = now - self._worked_at.get(uuid, -math.inf) < _FRESH_FOR
-            if uuid and not tracker.gone and (stalled or now >= self._next_baseline.get(uuid, 0)):
+            if (
+                uuid
+                and tracker.state != "finished"
+                and (stalled or now >= self._next_baseline.get(uuid, 0))
+            ):
                 wanted[uuid] = stalled or wanted.get(uuid, False)
         if wanted and now >= self._next_reading and not (self._asking and self._asking.is_alive()):
             self._next_reading = now + STALLED_EVERY
@@ -72,6 +86,8 @@ class GpuActivity:
             self._next_reading = time.monotonic() + RETRY_AFTER
             return
         for uuid, reading in readings.items():
+            if fault := _fault(reading):
+                self._machine.note(fault, uuid)
             if is_stalled[uuid] and is_working(reading, self._baselines[uuid]):
                 self._worked_at[uuid] = time.monotonic()
                 continue

@@ -8,6 +8,7 @@ from exporter import board
 from exporter.identity import DRIVER_WORLD
 from exporter.watcher.sources import procfs
 from exporter.watcher.sources.board_reader import Reader
+from exporter.watcher.state.causes.machine import Machine
 from exporter.watcher.state.limits import Limits
 from exporter.watcher.state.tracker import Tracker
 from exporter.watcher.state.world import World, WorldKey
@@ -19,6 +20,7 @@ class Membership:
     def __init__(self) -> None:
         self.trackers: dict[int, Tracker] = {}  # by pid
         self.worlds: dict[WorldKey, World] = {}
+        self.machine = Machine()
         self.launcher: procfs.Process | None = None  # if it may start the job again
         self._limits: dict[str, Limits] = defaultdict(Limits)  # by run: a restart forgets nothing
         self._steps: dict[tuple[str, int], tuple[int, int]] = {}  # last step, and step backs
@@ -33,7 +35,7 @@ class Membership:
         # A rank that ended before we were up still has counts to export.
         process = procfs.process(pid) or procfs.Process(pid, "", "X", 0, True, 0.0, -1, 0)
         if known:  # found by `adopt`, or installed anew
-            known.close_stderr()
+            known.close_descriptors()
             known.left = True
         self.trackers[pid] = tracker = Tracker(reader, process, stderr, now)
         if (since := reader.facts.before_torch_since) and not tracker.inherited:
@@ -80,7 +82,7 @@ class Membership:
             if key not in self.worlds:
                 # How long a Ray driver has waited says nothing about its trainers.
                 limits = Limits() if key.world == DRIVER_WORLD else self._limits[key.run]
-                self.worlds[key] = World(key, size, limits)
+                self.worlds[key] = World(key, size, limits, self.machine)
             self.worlds[key].size = size
         for key, world in self.worlds.items():
             for number, tracker in places[key].items():
@@ -104,7 +106,7 @@ class Membership:
             self._drop(tracker)
 
     def _drop(self, tracker: Tracker) -> None:
-        tracker.close_stderr()
+        tracker.close_descriptors()
         if self.trackers.get(tracker.pid) is tracker:
             del self.trackers[tracker.pid]
 

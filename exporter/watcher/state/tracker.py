@@ -17,6 +17,7 @@ from exporter.watcher.sources.dump_timers import Timers
 from exporter.watcher.sources.torch_handlers import TorchCounters
 from exporter.watcher.state import handover, pending
 from exporter.watcher.state.activity import Work
+from exporter.watcher.state.causes.ending import Ending
 from exporter.watcher.state.effort import Effort, Node
 from exporter.watcher.state.training_thread import TrainingThread
 
@@ -51,6 +52,7 @@ class Tracker:
         self.failures_told = 0
         self.dump_timers = Timers()
         self.torch_counters = TorchCounters()
+        self.ending = Ending(reader, process)
         self.training = TrainingThread(reader)
         self._effort = Effort(self.pid, reader, self.training)
         self._entries: list[Entry] = []
@@ -66,6 +68,11 @@ class Tracker:
     @property
     def gone(self) -> bool:
         return self.state in GONE
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether an error or a signal has begun to end it."""
+        return (end := self.ending.end()) is not None and end.is_fatal and end.how != "clean"
 
     @property
     def resting(self) -> bool:
@@ -106,6 +113,9 @@ class Tracker:
             pid=self.pid,
             script=facts.script,
             scheduler=facts.scheduler,
+            gpu=facts.gpu,
+            versions={"torch": facts.torch_version, "nccl": facts.nccl},
+            end=self.ending.end(),
             state=self.state,
             step_backs=self._cells[board.STEP_BACKS] + self.carried_step_backs,
             phase=facts.phase,
@@ -122,8 +132,9 @@ class Tracker:
         if self.state != "running":
             self.training.fill(rank, self.training.threads, self.training.children)
             self._explain(rank, now)
-            rank.exception = facts.exception
-            rank.exception_stack = reader.stack(facts.exception_stack)
+            if (end := rank.end) and end.is_fatal and end.how in ("exception", "signal"):
+                rank.exception = end.detail if end.how == "exception" else ""
+                rank.exception_stack = end.stack
             rank.waits = self._waits
             rank.pending = tuple(entry.operation for entry in self._entries)
             if len(rank.pending) > _PENDING_KEPT:
@@ -161,7 +172,8 @@ class Tracker:
         clocks = handover.Handover(self.progress, self.state, stalled, quiet, pauses)
         handover.leave(self.reader.board, clocks)
 
-    def close_stderr(self) -> None:
+    def close_descriptors(self) -> None:
+        self.ending.status.close()
         if self.stderr is not None:
             with contextlib.suppress(OSError):
                 os.close(self.stderr)
@@ -196,10 +208,8 @@ class Tracker:
     def _look(self, now: float, node: Node) -> None:
         disconnected = self.disconnected  # first, or a rank that dies just now seems to have left
         process = procfs.process(self.pid)
-        if process is None or process.born != self.process.born:
-            self._ended(None, now)
-        elif process.exiting:
-            self._ended(process.wait_status, now)
+        if process is None or process.born != self.process.born or process.exiting:
+            self._ended(now)
         elif disconnected or self._cells[board.EXIT] == board.EXIT_UNINSTALLED:
             self.left = True
         elif self.paused_by_us:
@@ -220,8 +230,9 @@ class Tracker:
                 fresh = self._effort.sample(now, node, on_host=on_host, on_device=on_device)
                 self._classify(now, fresh)
 
-    def _ended(self, wait_status: int | None, now: float) -> None:
-        how = self._cells[board.EXIT]
+    def _ended(self, now: float) -> None:
+        how, wait_status = self._cells[board.EXIT], self.ending.status.read()
+        self.ending.died(self.stderr)
         clean = how == board.EXIT_CLEAN if wait_status is None else wait_status == 0
         killed_by = (wait_status or 0) & 0x7F
         self.cancelled = how == board.EXIT_INTERRUPTED or killed_by in (

@@ -1,5 +1,6 @@
 """The ranks of one world on this node: their snapshots, and what their pauses teach."""
 
+import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ from exporter.diagnosis.diagnose import Finding, diagnose
 from exporter.diagnosis.waits import completed_by_a_peer
 from exporter.model.snapshots import GONE, Rank
 from exporter.settings import Settings
+from exporter.watcher.state.causes.machine import Machine
 from exporter.watcher.state.effort import Node
 from exporter.watcher.state.limits import Limits
 from exporter.watcher.state.standing import Standing
@@ -37,8 +39,9 @@ class _Pause:
 class World:
     """Updates its ranks together, and diagnoses them once one has stopped progressing."""
 
-    def __init__(self, key: WorldKey, size: int, limits: Limits) -> None:
-        self.key, self.size, self._limits = key, size, limits
+    def __init__(self, key: WorldKey, size: int, limits: Limits, machine: Machine) -> None:
+        self.key, self.size, self._limits, self._machine = key, size, limits, machine
+        self.began_at = time.time()
         self.trackers: dict[int, Tracker] = {}
         self.standings: dict[Tracker, Standing] = {}  # in a Ray job
         self.ranks: list[Rank] = []  # of the last update; empty while all are running
@@ -85,6 +88,7 @@ class World:
         for tracker, rank in zip(trackers, ranks, strict=True):
             rank.run, rank.world, rank.world_size = self.key.run, self.key.world, self.size
             rank.ending, reader = ending, tracker.reader
+            self._machine.describe(rank)
             standing = self.standings.get(tracker) or Standing()
             standing.set_clocks(rank, now)
             started |= standing.job_has_stepped

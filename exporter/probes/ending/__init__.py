@@ -1,0 +1,1 @@
+"""What a rank leaves on its board about its own end."""
