@@ -117,6 +117,14 @@ def test_a_death_has_its_line_and_the_job_its_own_status_and_output(tmp_path, li
     assert first_rank(failure)["site"] == job.line_of("here")
 
 
+def test_failure_files_count_towards_the_number_that_is_kept(tmp_path):
+    env = {"HANG_EXPORTER_KEEP_INCIDENTS": "1"}
+    for error in ("KeyError", "EOFError"):
+        with without_torch(tmp_path, f"raise {error}", env=env) as job:
+            (failure,) = job.failures_at_the_end()
+        assert error in failure["summary"]
+
+
 def test_the_jobs_own_faulthandler_still_prints_and_we_read_its_line(tmp_path):
     with without_torch(tmp_path, "faulthandler.enable()", "ctypes.string_at(0)  # here") as job:
         (failure,) = job.failures_at_the_end()

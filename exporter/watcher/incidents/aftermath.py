@@ -9,7 +9,7 @@ from exporter.diagnosis import failure
 from exporter.diagnosis.diagnose import Finding
 from exporter.diagnosis.summary import name_seconds, summarise
 from exporter.model.snapshots import GONE, End, Incident, Rank
-from exporter.outputs import files, text
+from exporter.outputs import files, retention, text
 from exporter.watcher import log
 from exporter.watcher.incidents import records
 from exporter.watcher.incidents.reporter import Reporter
@@ -125,6 +125,7 @@ class Aftermath:
         self._failure = path, incident
         log.info("saving %s: %s", path, incident.summary)
         self._reporter.write(lambda: files.save(path, incident))
+        self._reporter.write(lambda: retention.prune(self._world.settings, path))
         self._reporter.failed(incident)
         self._reporter.say(self._stderr(), [*text.verdict_lines(incident), f"Failure file: {path}"])
 
