@@ -62,12 +62,14 @@ bench: bench-overhead bench-faults bench-rules
 
 bench-overhead: .venv/.dev
 	$(BIN)/python -m benchmarks.call_cost
+	$(BIN)/python -m benchmarks.timing_cost
 	$(BIN)/python -m benchmarks.nccl_latency
 	$(BIN)/python -m benchmarks.overhead
 
 bench-faults: .venv/.dev
 	$(BIN)/python -m benchmarks.diagnosis
 	$(BIN)/python -m benchmarks.crashes
+	$(BIN)/python -m benchmarks.stragglers
 	$(BIN)/python -m benchmarks.faults
 	$(BIN)/python -m benchmarks.faults --hangs 0 --seed 2 --load
 

@@ -27,10 +27,11 @@ import psutil
 import yaml
 
 from exporter.board import BUCKETS
-from exporter.model.snapshots import Group, Histogram, Operation, Rank, WaitCounter
+from exporter.model.snapshots import Group, Histogram, Operation, Pace, Rank, WaitCounter
 from exporter.outputs.metrics import samples
 from exporter.outputs.prometheus import render
 from exporter.ranges import format_ranks
+from exporter.watcher.pace.ledger import KINDS
 from tests.support.servers import Prometheus
 from tests.support.simulated_nodes import Targets
 from tests.support.waiting import wait_for
@@ -79,6 +80,7 @@ def simulated(number: int, size: int, count: int, culprit: int | None) -> Rank:
         step=411, steps=411, can_stall=True, step_duration=HISTOGRAM,
         groups={group.name: group for group in groups.values()},
         wait_counters=dict.fromkeys(COUNTERS, WaitCounter(calls=1)),
+        time=dict.fromkeys(KINDS, 100.0), pace=Pace(1.0, 0.2),
     )  # fmt: skip
     if culprit is None:
         return rank

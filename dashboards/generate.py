@@ -7,11 +7,12 @@ from typing import Any
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 
-from dashboards import fleet, job, rank
+from dashboards import fleet, goodput, job, rank
 
 
 def files() -> dict[Path, str]:
     boards = {"fleet": fleet.build(), "job": job.build(), "rank": rank.build()}
+    boards["goodput"] = goodput.build()
     return {
         Path(__file__).resolve().with_name(f"{name}.json"): json.dumps(_finish(board), indent=1)
         + "\n"

@@ -161,7 +161,8 @@ def phase(name: str, limit: Duration) -> Iterator[None]:
     if _installation is None or _is_compiling():
         yield
     else:
-        with _installation.probe.writer.phase(str(name), seconds):
+        probe = _installation.probe
+        with probe.writer.phase(str(name), seconds), probe.kinds.phase():
             yield
 
 

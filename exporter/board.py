@@ -19,7 +19,7 @@ import threading
 import zlib
 from typing import Any, NamedTuple
 
-MAGIC_NUMBER = int.from_bytes(b"hangexp2", "little")
+MAGIC_NUMBER = int.from_bytes(b"hangexp3", "little")
 FILE_NAME = "hang-exporter-board"
 
 # Header cells.
@@ -121,7 +121,35 @@ HEAP = Area(sum(STACKS), 1 << 20)
 FLIGHT = Area(sum(HEAP), 4 << 20)
 CRASH = Area(sum(FLIGHT), 1 << 18)  # as faulthandler writes it
 HANDOVER = Area(sum(CRASH), 1 << 16)  # from one watcher to the next
-SIZE = sum(HANDOVER)
+
+# The training thread's time: the seconds of each kind so far, and the kind that it is in now.
+TIMED_KINDS = ("data", "gc", "checkpoint", "compile", "phase")
+DATA, GC, CHECKPOINT, COMPILE, PHASE = range(len(TIMED_KINDS))
+OPEN_KIND, OPEN_SINCE, GC_BEGAN, STARTED_UP, STEPS_LOGGED = range(22, 27)
+SPENT = sum(HANDOVER) // 8
+
+
+class StepRecord(NamedTuple):
+    """One step in the ring of timed ones. It ends with the seconds of each of TIMED_KINDS."""
+
+    number: int  # as STEPS counts
+    on_device: int
+    evaluated: int  # a module was put into evaluation mode
+    ended_at: float
+    seconds: float
+    waited: float  # for other ranks
+    in_transfers: float  # the part of that which was in sends and recvs
+    data: float
+    gc: float
+    checkpoint: float
+    compile: float
+    phase: float
+
+
+STEP_RECORD, STEP_RECORDS = struct.Struct("3q9d"), 2048
+STEP_LOG = Area(8 * (SPENT + len(TIMED_KINDS)), STEP_RECORDS * STEP_RECORD.size)
+LEDGER = Area(sum(STEP_LOG), 1 << 12)  # the watcher's account of the time, for its successor
+SIZE = sum(LEDGER)
 _TEXT_HEADER = struct.Struct("II")
 _MAX_HEAP_ITEM = 1 << 16
 
@@ -218,7 +246,7 @@ def socket_address(key: str) -> str:
 
 def socket_prefix() -> str:
     # Containers of one pod share a network namespace but cannot see each other's processes.
-    return f"\0hang-exporter-2/{os.getuid()}/{os.stat('/proc/self/ns/pid').st_ino}/"
+    return f"\0hang-exporter-3/{os.getuid()}/{os.stat('/proc/self/ns/pid').st_ino}/"
 
 
 def peer_process(connection: socket.socket) -> int:

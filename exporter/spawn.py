@@ -17,7 +17,7 @@ _START = (
     " + [entry for entry in sys.path if entry]; from exporter.watcher.main import main; main()"
 )
 # Messages that open a connection.
-RANK, STATUS, DUMP, FOLLOW = b"R", b"S", b"D", b"F"
+RANK, STATUS, DUMP, FOLLOW, PROFILE = b"R", b"S", b"D", b"F", b"P"
 
 
 def connect(address: str, timeout: float = 1.0) -> socket.socket:

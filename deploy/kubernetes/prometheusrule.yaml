@@ -712,13 +712,42 @@ spec:
           expr: |-
             quantile by (run, world) (0.5, hang:rank:collective_share) and hang:job:steps_per_second
 
+        # The share of its steps for which other ranks block it. On a GPU that is the GPU's time.
+        - record: hang:rank:waiting_share
+          expr: |-
+            max by (run, world, rank, stage) (avg_over_time(pytorch_rank_waiting_ratio[2m])
+              and pytorch_rank_waiting_ratio and on (run, world, attempt, instance) hang:watcher:live)
+
         # The rank that waits least. The value is the share of time that the median rank loses.
         - record: hang:rank:straggling
           expr: |-
-            hang:job:collective_share - on (run, world) group_right () (
-              bottomk by (run, world) (1, hang:rank:collective_share)
-              < on (run, world) group_left () hang:job:collective_share * 0.5)
-            >= 0.1
+            topk by (run, world) (1, max by (run, world, rank) (
+              # Among the ranks of its pipeline stage,
+              (quantile by (run, world, stage) (0.5, hang:rank:waiting_share)
+               - on (run, world, stage) group_right () bottomk by (run, world, stage) (1, hang:rank:waiting_share))
+              >= 0.1
+              # or step by step among those of its node, which also shows a delay that comes and goes,
+              or on (run, world) (pytorch_rank_straggling_ratio >= 0.1 and on (run, world, attempt, instance) hang:watcher:live)
+              # or by latencies, in a thinned job.
+              or on (run, world) ((hang:job:collective_share unless on (run, world) hang:rank:waiting_share)
+                - on (run, world) group_right () (
+                  bottomk by (run, world) (1, hang:rank:collective_share)
+                  < on (run, world) group_left () hang:job:collective_share * 0.5)
+                >= 0.1)))
+            and on (run, world) hang:job:steps_per_second
+
+        # What its node's watcher has found, or else a kind of time that takes so much more of it than
+        # of the job as to explain half the cost.
+        - record: hang:rank:straggling_reason
+          expr: |-
+            topk by (run, world) (1,
+              max by (run, world, rank, pattern, kind, site) (pytorch_rank_straggling_ratio unless on (run, world, attempt, instance) hang:watcher:gone)
+                and on (run, world, rank) hang:rank:straggling
+              or on (run, world) (
+                (sum by (run, world, rank, kind) (rate(pytorch_time_seconds_total{kind!~"step|startup|hung"}[5m]))
+                 and on (run, world, rank) hang:rank:straggling)
+                - on (run, world, kind) group_left () quantile by (run, world, kind) (0.5, rate(pytorch_time_seconds_total{rank!=""}[5m]))
+                > on (run, world, rank) group_left () hang:rank:straggling / 2))
 
         # One checkpoint leaves the five-minute window before this fires.
         - alert: TrainingStraggler
@@ -734,6 +763,10 @@ spec:
                 Rank {{ .Labels.rank }}
                 {{- range printf "hang:rank:quiet_seconds{%s, rank=%q}" $job .Labels.rank | query }} on {{ .Labels.host | reReplaceAll $unsafe "?$1" }}{{ end -}}
               {{- end }} keeps arriving last: the median rank spends {{ $value | humanizePercentage }} of its time waiting for it.
+              {{- range printf "hang:rank:straggling_reason{%s}" $job | query -}}
+                {{- if eq .Labels.pattern "moving" }} Other ranks take turns with it.{{ end }} The extra time is of the kind "{{ .Labels.kind | reReplaceAll $unsafe "?$1" }}"
+                {{- with .Labels.site }}, at {{ reReplaceAll "(?s).*/" "" . | reReplaceAll $unsafe "?$1" }}{{ end }}.
+              {{- end -}}
             runbook_url: "rules/runbooks/TrainingStraggler.md"
 
         # A dump function that has been busy for much of the last 3 minutes, and still is.
@@ -805,6 +838,91 @@ spec:
               {{- $unsafe := `[\p{C}\p{Zl}\p{Zp}]|<([!@#]|\w+:)` -}}
               Host {{ $labels.machine | reReplaceAll $unsafe "?$1" }} has held the culprit of a hang in {{ $value }} different runs within a week.
             runbook_url: "rules/runbooks/TrainingHostBlamedOften.md"
+
+    # Goodput, and the GPU hours that jobs lose. The hours are right only at this interval.
+    - name: hang-exporter-cost
+      interval: 1m
+      rules:
+        # Each rank counts as one GPU. A Ray driver has none, and a log does not tell.
+        - record: hang:job:gpus
+          expr: |-
+            max by (run, world) (pytorch_world_size{world!~"driver|log"} unless on (run, world, attempt, instance) hang:watcher:gone)
+
+        # The share of its ranks' time that each kind has taken.
+        - record: hang:job:time_ratio
+          expr: |-
+            sum by (run, world, kind) (rate(pytorch_time_seconds_total[5m]) unless on (run, world, attempt, instance) hang:watcher:gone)
+            / on (run, world) group_left () (sum by (run, world) (rate(pytorch_time_seconds_total[5m]) unless on (run, world, attempt, instance) hang:watcher:gone) > 0)
+
+        # A restart may change `world`.
+        - record: hang:run:step
+          expr: |-
+            max by (run) (hang:job:step)
+
+        # The GPUs that a job is losing now. Only the first cause that applies counts.
+        - record: hang:job:lost_gpus
+          labels: {"cause": "hang"}
+          expr: |-
+            hang:job:gpus and on (run, world) hang:job:hung
+
+        # It has not made its first step.
+        - record: hang:job:lost_gpus
+          labels: {"cause": "startup"}
+          expr: |-
+            hang:job:gpus and on (run, world) (pytorch_steps_total{rank="0"} == 0
+              and on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{rank="0"})
+            unless on (run, world) hang:job:hung
+
+        # It has resumed from a checkpoint, and is below a step that it had reached before.
+        - record: hang:job:lost_gpus
+          labels: {"cause": "repeat"}
+          expr: |-
+            hang:job:gpus and on (run, world) (hang:job:step > hang:job:steps
+              and on (run) hang:run:step < max_over_time(hang:run:step[3d]))
+            unless on (run, world) hang:job:hung
+
+        # A straggler costs it a share of its time.
+        - record: hang:job:lost_gpus
+          labels: {"cause": "straggler"}
+          expr: |-
+            hang:job:gpus * max by (run, world) (hang:rank:straggling)
+            unless on (run, world) (hang:job:hung or (hang:job:step > hang:job:steps
+              and on (run) hang:run:step < max_over_time(hang:run:step[3d])))
+
+        # The share of its time that goes into new steps. The ranks wait for each other, so the one
+        # with the least time in its steps counts. A straggler may be that same loss again.
+        - record: hang:job:goodput
+          expr: |-
+            min by (run, world) (
+              sum by (run, world, rank, host) (rate(pytorch_time_seconds_total{kind="step"}[5m]) unless on (run, world, attempt, instance) hang:watcher:gone)
+              / (sum by (run, world, rank, host) (rate(pytorch_time_seconds_total{kind!~"startup|hung"}[5m]) unless on (run, world, attempt, instance) hang:watcher:gone) > 0)
+              or 1 - hang:job:lost_gpus / on (run, world) group_left () hang:job:gpus)
+            and hang:job:gpus
+
+        # Those of the jobs whose goodput is known.
+        - record: hang:fleet:gpus
+          expr: |-
+            sum(hang:job:gpus and hang:job:goodput)
+
+        # Those that make new steps.
+        - record: hang:fleet:useful_gpus
+          expr: |-
+            sum(hang:job:gpus * hang:job:goodput)
+
+        # Over the last week.
+        - record: hang:fleet:goodput_7d
+          expr: |-
+            sum_over_time(hang:fleet:useful_gpus[7d]) / sum_over_time(hang:fleet:gpus[7d])
+
+        # Each sample stands for a minute.
+        - record: hang:run:lost_gpu_hours_7d
+          expr: |-
+            sum by (run, cause) (sum_over_time(hang:job:lost_gpus[7d])) / 60
+
+        # Of all jobs.
+        - record: hang:fleet:lost_gpu_hours_7d
+          expr: |-
+            sum by (cause) (hang:run:lost_gpu_hours_7d)
 
     # For jobs that run xpu_timer. With no XPU_TIMER_COMMON_HANG series these rules do nothing.
     - name: hang-exporter-xpu-timer

@@ -12,6 +12,7 @@ COMMANDS = {
     "run": "run a training command with the exporter installed in every rank",
     "status": "show the live ranks and the verdict",
     "dump": "print the ranks' stacks now",
+    "profile": "compare the slowest rank with a healthy one, and save both profiles",
     "report": "give one verdict from incident files, or from torch's flight-recorder dumps",
     "logs": "follow a training log and export its steps",
     "doctor": "say what works here and how to mend what does not",

@@ -13,6 +13,7 @@ from exporter.diagnosis.diagnose import diagnose
 from exporter.diagnosis.summary import name_seconds, summarise
 from exporter.model.codec import decode, encode
 from exporter.model.snapshots import Incident, Rank
+from exporter.outputs import pace_text
 from exporter.outputs.text import printable, rank_table
 from exporter.readers import scraped
 
@@ -90,7 +91,8 @@ def _judge(ranks: list[Rank], may_conclude: bool) -> Incident:
     elif any(rank.ending for rank in ranks):
         job.summary = "Being torn down"
     elif stalled < _WORTH_MENTIONING:
-        job.summary = "Making progress"
+        slow = [pace_text.describe(each.straggler, each.host) for each in ranks if each.straggler]
+        job.summary = f"Making progress, but {slow[0]}" if slow else "Making progress"
     else:
         job.summary = f"No progress for {name_seconds(stalled)}, and no hang so far"
         job.summary += f": {summarise(finding, ranks)}" if finding else ""
@@ -103,5 +105,7 @@ def _describe(job: Incident) -> str:
     title = f"{job.run}: {seen} rank{'s' * (size > 1)}, attempt {job.attempt}"
     verdict = f"HANG ({job.cause}): {job.summary}" if job.cause else job.summary
     faults = {f"Degraded: {why}" for rank in job.ranks for why in rank.faults.values()}
-    lines = [title, verdict, *rank_table(job.ranks, processes=True), *sorted(faults)]
+    paces = [] if job.cause else pace_text.pace_table(job.ranks)
+    table = rank_table(job.ranks, processes=True)
+    lines = [title, verdict, *table, *[""] * bool(paces), *paces, *sorted(faults)]
     return "".join(f"{printable(line)}\n" for line in lines)

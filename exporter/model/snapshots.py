@@ -15,6 +15,7 @@ Cause = Literal["absent", "mismatch", "cycle", "transport", "stalled", "failed"]
 Blame = Literal["code", "machine", "unknown"]
 # `stopped` is by Ctrl-C, a cancel or a launcher. `vanished` is by a signal that we could not read.
 How = Literal["exception", "signal", "oom", "exit", "clean", "stopped", "vanished"]
+Pattern = Literal["always", "sometimes", "moving"]
 Source = Literal["live", "recorder", "missing"]
 Origin = Literal["user", "package", "torch", "python", "exporter", "native"]
 
@@ -155,6 +156,34 @@ class WaitCounter:
     busy_seconds: float = 0.0
 
 
+@dataclass(frozen=True, slots=True)
+class Pace:
+    """A rank's recent steps, without its evaluations, checkpoints and other rare pauses."""
+
+    step_seconds: float
+    waiting: float  # the share of that time for which other ranks block it
+    split: dict[str, float] = field(default_factory=dict)  # shares by kind; the rest is its own
+    stage: str = ""  # in a pipeline, the largest group whose members do the same work
+
+
+@dataclass(frozen=True, slots=True)
+class Straggler:
+    """A rank that keeps the others waiting, and why."""
+
+    rank: int
+    pattern: Pattern
+    cost: float  # the share of the job's time
+    kind: str  # of time, as in `Rank.time`; or `gpu`
+    peer: int = 0  # a healthy rank to compare it with
+    step_seconds: float = 0.0
+    others: tuple[int, ...] = ()  # that take turns with it, if the culprit moves
+    on_device: bool = False
+    site: str = ""  # the line at which its profile differs most from the peer's
+    function: str = ""
+    share: float = 0.0  # of its time at that line
+    peer_share: float = 0.0
+
+
 @dataclass(slots=True, kw_only=True)
 class Rank:
     """The snapshot of one rank. Every verdict and every metric is made from these."""
@@ -212,6 +241,9 @@ class Rank:
 
     groups: dict[str, Group] = field(default_factory=dict)
     step_duration: Histogram = Histogram()
+    time: dict[str, float] = field(default_factory=dict)  # seconds by kind, since it began
+    pace: Pace | None = None
+    straggler: Straggler | None = None  # if it is one
     wait_counters: dict[str, WaitCounter] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)  # our own failing parts, and why
 
@@ -236,3 +268,4 @@ class Incident:
     notes: tuple[str, ...] = ()  # dumps that did not return, what is lost, actions taken
     ranks: tuple[Rank, ...] = ()
     source: dict[str, str] = field(default_factory=dict)  # the text of lines, by `file:line`
+    straggler: Straggler | None = None  # only in the record of a warning about one

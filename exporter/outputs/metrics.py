@@ -48,6 +48,13 @@ STEPS = _define("pytorch_steps_total", "counter", "Training steps finished by th
 STEP = _define("pytorch_step", "gauge", "The job's own step number, which can go back.")
 STEP_BACKS = _define("pytorch_step_backs_total", "counter", "Times the step number has fallen.")
 STEP_DURATION = _define("pytorch_step_duration_seconds", "histogram", "Time between two steps.")
+TIME = _define("pytorch_time_seconds_total", "counter", "The rank's wall time, by kind.")
+WAITING = _define(
+    "pytorch_rank_waiting_ratio", "gauge", "Share of its recent steps spent blocked by other ranks."
+)
+STRAGGLING = _define(
+    "pytorch_rank_straggling_ratio", "gauge", "Share of the job's time that a straggler costs."
+)
 LATENCY = _define(
     "pytorch_collective_duration_seconds", "histogram", "Time from issue to completion."
 )
@@ -122,6 +129,7 @@ def samples(
 ) -> Iterator[Sample]:
     """Every point for the ranks that one watcher sees."""
     merged: dict[tuple[Metric, tuple[tuple[str, str], ...]], list[Histogram]] = defaultdict(list)
+    times: dict[tuple[tuple[str, str], ...], float] = defaultdict(float)
     described = set()
     said: set[tuple[object, ...]] = set()
     # The node of rank 0 stays whole, as the sample from which dashboards draw a thinned job.
@@ -143,6 +151,10 @@ def samples(
             points += [*_shared(rank, peers, heartbeat), *_idleness(rank)]
         elif rank.phase or rank.state not in ("running", "waiting"):
             points += _idleness(rank)
+        points += _pace(rank, with_waits=rank.world_size <= thin_above)
+        owner = world | {"host": rank.host} if large else own
+        for kind, seconds in () if thin else rank.time.items():
+            times[tuple((owner | {"kind": kind}).items())] += seconds
         for metric, labels, value in points:
             if value or not (thin and metric is FAILING):
                 yield Sample(metric, _clean(own | labels), value)
@@ -155,6 +167,8 @@ def samples(
             else:
                 labels = {}
             merged[metric, tuple((world | labels | {"host": rank.host}).items())].append(histogram)
+    for pairs, seconds in times.items():
+        yield Sample(TIME, _clean(dict(pairs)), seconds)
     for (metric, pairs), histograms in merged.items():
         yield Sample(metric, _clean(dict(pairs)), _merge(histograms))
 
@@ -219,6 +233,14 @@ def _facts(rank: Rank, heartbeat: float) -> Iterator[_Point]:
         yield PHASE, {"host": rank.host, "phase": rank.phase}, heartbeat
     if rank.bystander:
         yield BYSTANDER, {"host": rank.host}, heartbeat
+
+
+def _pace(rank: Rank, with_waits: bool) -> Iterator[_Point]:
+    if rank.pace and with_waits and rank.world_size > 1:
+        yield WAITING, {"stage": rank.pace.stage}, rank.pace.waiting
+    if found := rank.straggler:
+        labels = {"pattern": found.pattern, "kind": found.kind, "site": found.site}
+        yield STRAGGLING, labels, found.cost
 
 
 def _idleness(rank: Rank) -> Iterator[_Point]:

@@ -49,7 +49,7 @@ class SpanMaker(RandomIdGenerator):
 
 def emit(tracer: Tracer, dump: Incident, context: Context, at_ns: int, most_events: int) -> Span:
     """The one place that makes events, should they have to become log events."""
-    attributes: dict[str, str | int] = {
+    attributes: dict[str, str | float] = {
         "run": printable(dump.run),
         "world": dump.world,
         "attempt": dump.attempt,
@@ -59,6 +59,12 @@ def emit(tracer: Tracer, dump: Incident, context: Context, at_ns: int, most_even
         attributes |= {"cause": dump.cause, "culprits": format_ranks(dump.culprits)}
         attributes |= {"blame": dump.blame, "evidence": printable(dump.evidence)}
     title = "failure" if dump.cause == "failed" else "hang" if dump.cause else "dump"
+    if found := dump.straggler:
+        title = "straggler"
+        attributes |= {
+            "rank": found.rank, "cost": found.cost, "pattern": found.pattern, "kind": found.kind,
+            "site": printable(found.site), "peer": found.peer,
+        }  # fmt: skip
     span = tracer.start_span(title, context, attributes=attributes, start_time=at_ns)
     ranks = sorted(dump.ranks, key=lambda rank: rank.rank not in dump.culprits)
     events = (event for part in (_main_events, _other_events) for r in ranks for event in part(r))

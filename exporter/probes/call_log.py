@@ -28,6 +28,7 @@ from exporter.board import (
 )
 from exporter.probes.board_writer import BoardWriter, describe
 from exporter.probes.frames import CallStacks, handled_exception, is_native_thread
+from exporter.probes.timing.peer_waits import PeerWaits
 
 _pack_record = board.RECORD.pack_into
 _ERROR, _GROUP, _STACK = map(board.Record._fields.index, ("error", "group", "stack"))
@@ -76,6 +77,7 @@ class CallLog:
         self._records = cycle(range(RING, RING_END, RECORD_CELLS))
         self._steps_before_first_call = local()
         self.last_issue = 0.0
+        self.waits = PeerWaits(writer)
 
     def issue(
         self, group: Group, op: int, dtype: Any, size: int, root: int, on_device: bool,

@@ -41,6 +41,8 @@ class GroupTap:
         if not on_cpu and self._is_capturing():  # it runs at replay, where we see no call
             return None
         backend = self._for_cpu if on_cpu else self._for_device
+        if (waits := self._log.waits).timing:
+            waits.issuing(op <= board.RECV, backend.on_device)
         call = self._log.issue(self.group, op, dtype, size, root, backend.on_device, caller)
         return call, backend
 

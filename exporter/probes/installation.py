@@ -11,6 +11,7 @@ from exporter.probes.frameworks.ray import watch_ray
 from exporter.probes.frameworks.trainers import Trainers
 from exporter.probes.imports import AfterImport
 from exporter.probes.probe import Probe
+from exporter.probes.timing.hooks import watch_time
 from exporter.probes.waits import dead_threads, sockets
 from exporter.probes.watcher_link import HostWatcher, allow_tracing
 from exporter.settings import Settings
@@ -84,6 +85,10 @@ class Installation:
         Trainers(patches, steps, probe.writer)
         with guard("steps that a scaler skips"):
             torch_api.watch_scalers(patches, probe.writer.progress)
+        with guard("where the time goes"):
+            watch_time(patches, probe.writer, probe.kinds, probe.peer_waits)
+        with guard("evaluations"):
+            torch_api.watch_evaluations(patches, probe.step_log.note_evaluation)
         with guard("CUDA graphs"):
             torch_api.watch_graphs(
                 patches, backends.capture_begins, backends.capture_ends, probe.writer.progress
@@ -103,7 +108,8 @@ class Installation:
             torch_api.watch_groups(patches, probe.groups)
             probe.has_groups = True
         with guard("waits for collectives"):
-            torch_api.watch_waits(patches, backends.host.wrap_wait)
+            timed, followed = probe.peer_waits.wrap_wait, backends.host.wrap_wait
+            torch_api.watch_waits(patches, lambda wait: timed(followed(wait)))
         if sys.modules["torch"].distributed.is_nccl_available() and not torch_api.has_hooks():
             with guard("NCCL's calls cheaply"):
                 torch_api.watch_direct_calls(patches, probe.groups.taps_by_object)

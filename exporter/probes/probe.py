@@ -22,6 +22,9 @@ from exporter.probes.groups import Groups
 from exporter.probes.named_calls import NamedCalls
 from exporter.probes.service import Service
 from exporter.probes.steps import Steps
+from exporter.probes.timing.kinds import Kinds
+from exporter.probes.timing.peer_waits import FEATURE as PEER_WAITS
+from exporter.probes.timing.step_log import StepLog
 from exporter.probes.watcher_link import HostWatcher, WatcherLink
 from exporter.settings import Settings
 
@@ -44,6 +47,8 @@ class Probe:
         self.flight_recorder = FlightRecorder(log, self.groups, self.backends)
         self.named_calls = NamedCalls(log, self.groups, self.backends)
         self.steps = Steps(self.writer, self._on_step)
+        self.kinds, self.peer_waits = Kinds(self.writer), log.waits
+        self.step_log = StepLog(self.writer, self.kinds, log.waits)
         self.has_groups = False  # whether torch lets us follow them
         self._forked, self._confirmed = forked, False
         self._spawn_index: int | None = None
@@ -187,6 +192,8 @@ class Probe:
         if self.has_groups:
             self.groups.on_step()
             self.backends.on_step()
+        may_time = PEER_WAITS not in self.writer.facts["faults"]
+        self.step_log.on_step(self.backends.gpu.training_stream, may_time)
         if self._confirmed or INSIDE_RANK in os.environ or torch_api.is_loader_worker():
             return
         if announced := self._announced():
@@ -237,5 +244,8 @@ class Probe:
                 self.groups.sweep()
             with self.writer.guard("the GPU"):
                 self.backends.tick()
+            with self.writer.guard(PEER_WAITS), self.backends.inside_torch() as allowed:
+                if allowed and not self.backends.gpu.captures:
+                    self.step_log.collect()
             with self.writer.guard("the flight recorder"):
                 self.flight_recorder.tick()

@@ -7,12 +7,12 @@ import urllib.request
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import get_args
+from typing import cast, get_args
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from exporter.model.snapshots import Group, Operation, Rank, State
+from exporter.model.snapshots import Group, Operation, Pace, Pattern, Rank, State, Straggler
 from exporter.outputs import metrics
 from exporter.ranges import format_ranks
 
@@ -74,6 +74,7 @@ def ranks_of(samples: Iterable[Sample]) -> list[Rank]:
         rank.idle_limit, rank.computing = first.idle_limit, first.computing
         rank.busy_limit = first.busy_limit
         _fill(rank, own)
+        _fill_pace(rank, own)
         ranks.append(rank)
     return ranks
 
@@ -143,6 +144,20 @@ def _fill(rank: Rank, samples: list[Sample]) -> None:
     for name in positions.keys() - {wait["group"]} if "partial" in wait else ():
         last = finished.get(name, positions[name] - issued[name] + completed[name])
         rank.pending += (Operation(name, "", last + 1),)  # for `complete_world` to name
+
+
+def _fill_pace(rank: Rank, samples: list[Sample]) -> None:
+    """One scrape has the step time and the split only as means since the first step."""
+    rank.time = {s.labels["kind"]: s.value for s in samples if s.name == metrics.TIME.name}
+    stepping = {k: v for k, v in rank.time.items() if k not in ("startup", "hung")}
+    total = sum(stepping.values())
+    for name, labels, value, *_ in samples:
+        if name == metrics.WAITING.name and total > 0 and rank.steps > 1:
+            split = {kind: each / total for kind, each in stepping.items() if kind != "step"}
+            rank.pace = Pace(total / (rank.steps - 1), value, split, labels.get("stage", ""))
+        elif name == metrics.STRAGGLING.name and labels["pattern"] in get_args(Pattern):
+            pattern, site = cast(Pattern, labels["pattern"]), labels.get("site", "")
+            rank.straggler = Straggler(rank.rank, pattern, value, labels["kind"], site=site)
 
 
 def _operation(labels: dict[str, str], age: float) -> Operation:

@@ -20,6 +20,7 @@ from exporter.watcher.incidents.detector import Detector
 from exporter.watcher.incidents.reporter import Reporter
 from exporter.watcher.incidents.stack_dumps import Dump
 from exporter.watcher.logged_job import LoggedJob
+from exporter.watcher.pace.paces import Paces
 from exporter.watcher.sources import procfs, tcp
 from exporter.watcher.state.effort import Node
 from exporter.watcher.state.gpu_activity import GpuActivity
@@ -69,6 +70,7 @@ class Watcher:
         self.faults = Faults()
         self.endpoints = Endpoints(settings, key, self.samples, self.faults)
         self.reporter = Reporter(self.endpoints.pusher.send_dump, self.faults)
+        self.paces = Paces(self.membership, self.reporter, self.lock)
         self.logged_job: LoggedJob | None = None
         self.stopping = False
         self.has_arrivals: Callable[[], bool] = lambda: False  # ranks, maybe, not yet admitted
@@ -143,7 +145,7 @@ class Watcher:
         with self.lock:
             now, found = self.clock.now, []
             for each in [world] if world else self.membership.worlds.values():
-                found += each.snapshots(now)
+                found += self.paces.fill(each, each.snapshots(now))
             found += [self.logged_job.snapshot(now)] if self.logged_job and not world else []
         faults = self.faults.by_component()
         for rank in found:
@@ -160,6 +162,7 @@ class Watcher:
     def status(self) -> list[Incident]:
         """A record for each world, with a cause only if it is hung."""
         with self.lock:
+            self.paces.refresh()
             jobs = [(self.ranks(world), each.hang) for world, each in self._detectors.items()]
             if logged := self.logged_job:
                 jobs.append(([logged.snapshot(self.clock.now)], logged.hang))
@@ -200,6 +203,7 @@ class Watcher:
         if world.trackers:
             world.update(now, node)
             self._detectors[world].update(now, set(self.membership.trackers))
+            self.paces.update(world, now, is_hung=bool(self._detectors[world].hang))
         for tracker in world.trackers.values():
             if tracker.gone:  # held open, it would keep `torchrun | tee` from ending
                 tracker.close_descriptors()

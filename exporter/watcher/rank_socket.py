@@ -148,6 +148,8 @@ class RankSocket:
         if request == spawn.STATUS:
             port = watcher.endpoints.server.port if watcher.endpoints.server else None
             return {"port": port, "worlds": encode(watcher.status())}
+        if request.startswith(spawn.PROFILE):
+            return watcher.paces.answer(*json.loads(request[1:]))
         if not request.startswith(spawn.FOLLOW):
             raise ValueError("unknown request")
         with watcher.lock:

@@ -27,7 +27,7 @@ from tests.support.waiting import wait_for
 
 SCHEMA = json.loads((Path(__file__).parents[1] / "data/schemas/grafana.json").read_text())
 HANGS_ON_CUE = Path(__file__).parents[1] / "jobs/rank_1_hangs_on_cue.py"
-each_board = pytest.mark.parametrize("name", ["fleet", "job", "rank"])
+each_board = pytest.mark.parametrize("name", ["fleet", "goodput", "job", "rank"])
 
 
 def validate(part, value):

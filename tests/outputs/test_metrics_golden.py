@@ -15,7 +15,17 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.rules_scale import NODE, simulated
 from exporter.board import BUCKETS
-from exporter.model.snapshots import End, Group, Histogram, Incident, Operation, Rank, WaitCounter
+from exporter.model.snapshots import (
+    End,
+    Group,
+    Histogram,
+    Incident,
+    Operation,
+    Pace,
+    Rank,
+    Straggler,
+    WaitCounter,
+)
 from exporter.outputs.metrics import IDLE_LIMIT, MAX_LABEL, TABLE, failure_samples, samples
 from exporter.outputs.prometheus import render
 from exporter.readers.scraped import ranks_of
@@ -38,6 +48,8 @@ IDLE = Rank(
     rank=1, run="llm", world="29500", world_size=2, host="node-a", scheduler={"slurm_job_id": "77"},
     state="idle", step=511, steps=411, step_backs=1, phase="save", stalled=31.5, quiet=31.0,
     bystander=True, gpu="GPU-5e1f", versions={"torch": "2.11.0", "nccl": "2.28.9", "driver": ""},
+    time={"step": 140.0, "data": 65.0, "hung": 1.5}, pace=Pace(0.5, 0.02, {"data": 0.3}),
+    straggler=Straggler(1, "always", 0.28, "data", site="/job/data.py:12"),
     can_stall=True, site='/job/a "b".py:88', function="save", trace_id="4bf92f35" * 4,
     waits_for="a reply from 10.0.0.7:8000", warn_limit=20.0,
     groups={"default_pg": WORLD}, step_duration=observed(0.5, 410), faults={"stacks": "denied"},
@@ -50,7 +62,7 @@ IDLE = Rank(
 WAITING = replace(
     IDLE, rank=0, state="waiting", phase="", site="/job/train.py:61", function="step", faults={},
     waits=(REDUCE,), pending=(REDUCE,), computing=True, wait_counters={}, waits_for="",
-    warn_limit=None, bystander=False,
+    warn_limit=None, bystander=False, straggler=None, pace=Pace(0.5, 0.3, stage="first dp[0,2]"),
     groups={"default_pg": replace(WORLD, position=412, issued=414, completed=413)},
 )  # fmt: skip
 FAILED = replace(IDLE, attempt=3, end=End("exception", "ValueError: corrupt shard"))
@@ -142,6 +154,7 @@ def test_a_rank_has_not_reached_a_collective_that_its_device_has_not_started():
 
 
 def test_a_long_path_that_is_not_utf_8_keeps_its_end():
-    page = render(samples([replace(IDLE, site="/d" * 500 + "/\udcff.py:8")], 1.0)).decode()
-    (site,) = re.findall(r'site="(.*?)"', page)
+    path = "/d" * 500 + "/\udcff.py:8"
+    rank = replace(IDLE, site=path, straggler=replace(IDLE.straggler, site=path))
+    (site,) = set(re.findall(r'site="(.*?)"', render(samples([rank], 1.0)).decode()))
     assert (len(site), site[-7:]) == (MAX_LABEL, "/?.py:8")

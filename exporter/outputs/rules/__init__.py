@@ -1,12 +1,18 @@
 """The alerting rules, from which `rules/*.rules.yml` and the PrometheusRule are written."""
 
-from exporter.outputs.rules import failures, hardware, paging, warnings, watchers, xpu_timer
+from exporter.outputs.rules import cost, failures, hardware, paging, warnings, watchers, xpu_timer
 from exporter.outputs.rules.options import Options
 from exporter.outputs.rules.render import prometheus_rule, rule_file
 
 _FILES = {
     "hang": (watchers.GROUP, hardware.GROUP, paging.GROUP),
-    "warnings": (warnings.GROUP, warnings.SLOW_GROUP, failures.GROUP, hardware.HOSTS_GROUP),
+    "warnings": (
+        warnings.GROUP,
+        warnings.SLOW_GROUP,
+        failures.GROUP,
+        hardware.HOSTS_GROUP,
+        cost.GROUP,
+    ),
     "xpu_timer": (xpu_timer.GROUP,),
 }
 

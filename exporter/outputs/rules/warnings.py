@@ -159,13 +159,46 @@ _STRAGGLERS = (
         "quantile by ($job) (0.5, hang:rank:collective_share) and hang:job:steps_per_second",
     ),
     Record(
+        "hang:rank:waiting_share",
+        "The share of its steps for which other ranks block it. On a GPU that is the GPU's time.",
+        """
+        max by ($job, rank, stage) (avg_over_time(pytorch_rank_waiting_ratio[2m])
+          and pytorch_rank_waiting_ratio and on ($node) hang:watcher:live)
+        """,
+    ),
+    Record(
         "hang:rank:straggling",
         "The rank that waits least. The value is the share of time that the median rank loses.",
         """
-        hang:job:collective_share - on ($job) group_right () (
-          bottomk by ($job) (1, hang:rank:collective_share)
-          < on ($job) group_left () hang:job:collective_share * $straggler_ratio)
-        >= $straggler_cost
+        topk by ($job) (1, max by ($job, rank) (
+          # Among the ranks of its pipeline stage,
+          (quantile by ($job, stage) (0.5, hang:rank:waiting_share)
+           - on ($job, stage) group_right () bottomk by ($job, stage) (1, hang:rank:waiting_share))
+          >= $straggler_cost
+          # or step by step among those of its node, which also shows a delay that comes and goes,
+          or on ($job) (pytorch_rank_straggling_ratio >= $straggler_cost and on ($node) hang:watcher:live)
+          # or by latencies, in a thinned job.
+          or on ($job) ((hang:job:collective_share unless on ($job) hang:rank:waiting_share)
+            - on ($job) group_right () (
+              bottomk by ($job) (1, hang:rank:collective_share)
+              < on ($job) group_left () hang:job:collective_share * $straggler_ratio)
+            >= $straggler_cost)))
+        and on ($job) hang:job:steps_per_second
+        """,
+    ),
+    Record(
+        "hang:rank:straggling_reason",
+        """What its node's watcher has found, or else a kind of time that takes so much more of it
+        than of the job as to explain half the cost.""",
+        """
+        topk by ($job) (1,
+          max by ($job, rank, pattern, kind, site) (pytorch_rank_straggling_ratio $unless_gone)
+            and on ($job, rank) hang:rank:straggling
+          or on ($job) (
+            (sum by ($job, rank, kind) (rate(pytorch_time_seconds_total{kind!~"step|startup|hung"}[5m]))
+             and on ($job, rank) hang:rank:straggling)
+            - on ($job, kind) group_left () quantile by ($job, kind) (0.5, rate(pytorch_time_seconds_total{rank!=""}[5m]))
+            > on ($job, rank) group_left () hang:rank:straggling / 2))
         """,
     ),
     Alert(
@@ -179,6 +212,10 @@ _STRAGGLERS = (
               Rank {{ .Labels.rank }}
               {{- range printf "hang:rank:quiet_seconds{%s, rank=%q}" $job .Labels.rank | query }} on {{ .Labels.host | AS_TEXT }}{{ end -}}
             {{- end }} keeps arriving last: the median rank spends {{ $value | humanizePercentage }} of its time waiting for it.
+            {{- range printf "hang:rank:straggling_reason{%s}" $job | query -}}
+              {{- if eq .Labels.pattern "moving" }} Other ranks take turns with it.{{ end }} The extra time is of the kind "{{ .Labels.kind | AS_TEXT }}"
+              {{- with .Labels.site }}, at {{ reReplaceAll "(?s).*/" "" . | AS_TEXT }}{{ end }}.
+            {{- end -}}
             """
         },
         lasting="10m",

@@ -49,6 +49,8 @@ class DeviceBackend(Backend):
 
     def follow(self, call: Call, work: Any, is_async: bool) -> None:
         self._cells[call.record] = QUEUED
+        if (waits := self._log.waits).timing:
+            waits.end()
         if self._batch is not None:
             self._batch.append(call)
             return

@@ -20,7 +20,7 @@ class Gpu:
         self._writer = writer
         self.index: int | None = None  # of the last collective's tensors
         self.captures: set[int] = set()  # graphs. Any question to the device would break them.
-        self._training_stream: Any = None
+        self.training_stream: Any = None
         self._held, self._most_held, self._wants_more = 0, _LEAST_HELD, False
         self._published: int | None = None
         self._look_at = 0.0
@@ -42,7 +42,7 @@ class Gpu:
 
     def on_step(self) -> None:
         if self.index is not None:
-            self._training_stream = torch_api.current_stream(self.index)
+            self.training_stream = torch_api.current_stream(self.index)
 
     def bind_own_thread(self) -> None:
         """On a thread that has chosen no device, CUDA would create a context on the first."""
@@ -53,7 +53,7 @@ class Gpu:
         """While the stream is held up, nothing that the host does can reach the device."""
         held_up = False
         if in_doubt and self.index is not None and not self.captures:
-            held_up = not (self._training_stream or torch_api.current_stream(self.index)).query()
+            held_up = not (self.training_stream or torch_api.current_stream(self.index)).query()
         self._writer.cells[board.STREAM_HELD_UP] = held_up
 
     def look(self) -> None:

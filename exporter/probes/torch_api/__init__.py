@@ -44,9 +44,11 @@ from exporter.probes.torch_api.recorders import (
     timed_entries,
     turn_recorder_on,
 )
+from exporter.probes.torch_api.timing import after_backward, backward_pass, timed_mark
 from exporter.probes.torch_api.training import (
     is_loader_worker,
     spawn_index,
+    watch_evaluations,
     watch_graphs,
     watch_optimizers,
     watch_scalers,
@@ -64,14 +66,14 @@ from exporter.probes.torch_api.world import (
 )
 
 __all__ = [
-    "GroupPlan", "Patches", "add_hooks", "capture_test", "classic_flight_record", "classic_status",
-    "current_stream", "default_group", "device_backend", "device_uuid", "existing_groups",
-    "failure", "features", "flight_record", "free_memory", "group_name", "group_registry",
-    "has_hooks", "hide_from_compiler", "hook_reader", "intercept_operators", "is_loader_worker",
-    "is_torch_file", "keep_forever", "mark_stream", "most_used_device", "nccl_setting",
-    "nccl_version",
-    "open_control_socket", "own_rank", "remove_hooks", "result_future", "sequence_reader",
-    "spawn_index", "timed_entries", "turn_recorder_on", "use_device", "uses_cuda",
-    "watch_coalescing", "watch_direct_calls", "watch_graphs", "watch_groups", "watch_native_waits",
+    "GroupPlan", "Patches", "add_hooks", "after_backward", "backward_pass", "capture_test",
+    "classic_flight_record", "classic_status", "current_stream", "default_group", "device_backend",
+    "device_uuid", "existing_groups", "failure", "features", "flight_record", "free_memory",
+    "group_name", "group_registry", "has_hooks", "hide_from_compiler", "hook_reader",
+    "intercept_operators", "is_loader_worker", "is_torch_file", "keep_forever", "mark_stream",
+    "most_used_device", "nccl_setting", "nccl_version", "open_control_socket", "own_rank",
+    "remove_hooks", "result_future", "sequence_reader", "spawn_index", "timed_entries",
+    "timed_mark", "turn_recorder_on", "use_device", "uses_cuda", "watch_coalescing",
+    "watch_direct_calls", "watch_evaluations", "watch_graphs", "watch_groups", "watch_native_waits",
     "watch_optimizers", "watch_scalers", "watch_spawn", "watch_waits",
 ]  # fmt: skip

@@ -65,6 +65,10 @@ def watch_scalers(patches: Patches, progress: Signal) -> None:
     patches.wrap(torch().amp.GradScaler, "update", _calling_first(progress))
 
 
+def watch_evaluations(patches: Patches, begins: Signal) -> None:
+    patches.wrap(torch().nn.Module, "eval", _calling_first(begins))
+
+
 def watch_graphs(
     patches: Patches, begins: Callable[[Any], None], ends: Callable[[Any], None], progress: Signal
 ) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -62,6 +63,11 @@ def process(pid: int, thread: int | None = None) -> Process | None:
         born=int(fields[19]),
         wait_status=int(fields[49]) if len(fields) > 49 else 0,
     )
+
+
+def age(known: Process) -> float:
+    """Seconds since it was forked."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - known.born / _TICKS
 
 
 def is_alive(known: Process) -> bool:

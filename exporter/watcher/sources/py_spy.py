@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,7 @@ from exporter.watcher.threads import THREAD_NAME
 
 DEADLINE = 5.0
 NATIVE_DEADLINE = 10.0
+RATE = 100  # a profile's samples a second
 _TRIES = 4  # reading a running process without pausing it fails now and then
 LOST = "stacks of child processes, of stopped ranks and of ranks that hold the GIL are lost"
 
@@ -53,11 +55,47 @@ def dump(pid: int, roots: Roots, *, native: bool = False) -> list[Thread]:
         except OSError as error:
             raise Unavailable(f"py-spy cannot be run ({error.strerror}), so {LOST}") from None
         except (ValueError, KeyError, TypeError, AttributeError):
-            if "permission denied" in reason.lower() or "not permitted" in reason.lower():
+            if _is_denied(reason):
                 raise Unavailable(
                     f"ptrace is denied, so {LOST}; grant the SYS_PTRACE capability to get them back"
                 ) from None
-    raise DumpError(f"py-spy failed: {reason.strip().partition(chr(10))[0][:200] or 'no output'}")
+    raise _failure(reason)
+
+
+def record(pid: int, seconds: int) -> Any:
+    """A profile of every thread by wall time, in speedscope's format. It pauses nothing."""
+    try:
+        command = [find(), "record", "--nonblocking", "--idle", "--full-filenames", f"--pid={pid}"]
+    except Unavailable:
+        raise Unavailable("py-spy is missing; `pip install py-spy` brings it") from None
+    command += ["--format=speedscope", f"--rate={RATE}", f"--duration={seconds}"]
+    deadline, reason = time.monotonic() + longest_record(seconds), ""
+    try:
+        with tempfile.NamedTemporaryFile(prefix="hang-exporter-profile-") as file:
+            for _ in range(_TRIES):
+                _, reason = _run([*command, f"--output={file.name}"], deadline)
+                with contextlib.suppress(ValueError):
+                    return json.loads(file.read())
+                if _is_denied(reason):
+                    raise Unavailable("ptrace is denied; grant the SYS_PTRACE capability")
+    except subprocess.TimeoutExpired:
+        raise DumpError(f"py-spy did not return within {longest_record(seconds):.0f} s") from None
+    except OSError as error:
+        raise Unavailable(f"py-spy cannot be run ({error.strerror})") from None
+    raise _failure(reason)
+
+
+def longest_record(seconds: int) -> float:
+    """py-spy counts samples, so it takes longer when it falls behind."""
+    return 2 * seconds + DEADLINE
+
+
+def _is_denied(reason: str) -> bool:
+    return "permission denied" in reason.lower() or "not permitted" in reason.lower()
+
+
+def _failure(reason: str) -> DumpError:
+    return DumpError(f"py-spy failed: {reason.strip().partition(chr(10))[0][:200] or 'no output'}")
 
 
 def _run(command: list[str], deadline: float) -> tuple[bytes, str]:

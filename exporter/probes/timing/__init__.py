@@ -1,0 +1,1 @@
+"""Where the training thread's time goes, and how long each step waits for other ranks."""
