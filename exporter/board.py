@@ -27,6 +27,7 @@ MAGIC, PID, PROGRESS, STEPS, STEP, STEP_BACKS, FAILURES, EXIT = range(8)
 BEAT, TRAINING_THREAD, STACKS_GIVEN, HEAP_END, LAST_STEP_AT, FLIGHT_GIVEN = range(8, 14)
 STREAM_HELD_UP = 14  # the training thread's stream has work that does not end
 TRAINING_TID = 15  # the kernel's number for TRAINING_THREAD
+SERVICE_TID = 27  # and for the probes' own thread, whose work is not the job's
 # The only cells that the watcher writes.
 STACKS_WANTED, FLIGHT_WANTED, WATCHER_PID, WATCHER_BEAT = range(16, 20)
 DISMISSED = 31  # a real rank has the number that this process stood for

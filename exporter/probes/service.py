@@ -53,7 +53,7 @@ class Service:
             self._alarm.set(seconds)
 
     def _run(self) -> None:
-        next_tick = 0.0
+        self._writer.cells[board.SERVICE_TID], next_tick = threading.get_native_id(), 0.0
         while not self._stopped:
             self._due_within = math.inf  # before the poll, so that no call falls between the two
             delay = TICK

@@ -56,6 +56,15 @@ def test_a_sleeping_rank_is_absent_after_a_long_run_of_ddp_under_torchrun(tmp_pa
         positions = [rank["groups"]["default_pg"]["position"] for rank in job.incident()["ranks"]]
         assert positions[0] == positions[1] + 1
 
+        def seconds(name):
+            return job.by_rank(f"pytorch_rank_{name}_seconds")[1]
+
+        # Reading so long a flight record costs the culprit's process CPU, which is not its work.
+        job.until(lambda: list(tmp_path.rglob("*.flight/rank_1")), "the recorder's dump")
+        dumped = seconds("stalled")
+        job.until(lambda: seconds("stalled") > dumped + 2, "two more readings")
+        assert seconds("quiet") > 3 + 2  # the idle limit, and since the dump
+
 
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_a_pause_after_each_kind_of_call_leaves_nothing_pending_and_a_hang_is_named(

@@ -44,7 +44,7 @@ def _save_flight_record(hang: OpenIncident, tracker: Tracker) -> None:
         hang.amend(f"{dump} cannot be had while the rank is stopped")
         return
     try:
-        with tracker.dump_timers.timing("flight_recorder"):
+        with tracker.dump_timers.timing("flight_recorder"), tracker.working_for_us():
             record = _flight_record(tracker, facts.control)
         if record:
             hang.saved.wait(RECORDER_DEADLINE)

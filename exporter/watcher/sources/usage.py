@@ -54,7 +54,7 @@ class Reading:
     processes: Used = field(default_factory=Used)  # with the threads and children that have ended
     names: dict[Task, str] = field(default_factory=dict)
     ancestors: dict[int, Task] = field(default_factory=dict)  # of each descendant
-    ours: set[Task] = field(default_factory=set)  # where the watcher runs on the rank's threads
+    ours: set[Task] = field(default_factory=set)  # the exporter's own threads in the rank
 
     def since(self, earlier: "Reading") -> Interval:
         used = {
@@ -74,7 +74,8 @@ def read(
         if found := procfs.process(pid, thread):
             reading.names[task := Task("thread", thread)] = found.name
             reading.tasks[task] = _used(found, thread, 0) if found.cpu else Used()
-            if pid == os.getpid() and found.name == THREAD_NAME:
+            is_watchers = pid == os.getpid() and found.name == THREAD_NAME
+            if is_watchers or thread == cells[board.SERVICE_TID]:
                 reading.ours.add(task)
     closed = sum(cells[board.CLOSED_BYTES : board.CLOSED_BYTES + board.CLOSED_BYTES_CELLS])
     for process in filter(None, map(procfs.process, [pid, *procfs.descendants(pid, other_ranks)])):

@@ -1,7 +1,8 @@
 """Whether a stalled rank's training thread, or something that it waits for, is at work."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from exporter import board
@@ -35,6 +36,7 @@ class Effort:
         self._pid, self._reader, self._training = pid, reader, training
         self._baseline = Baseline()
         self._proven: dict[str, Task] = {}  # by site: whose work has ended a wait there
+        self._is_asked = self._was_asked = False
         self.restart()
 
     def restart(self) -> None:
@@ -66,6 +68,15 @@ class Effort:
         if self._reader.cells[board.STEPS]:
             self._baseline.on_progress(now, lambda: self._read(now, node))
 
+    @contextlib.contextmanager
+    def working_for_us(self) -> Iterator[None]:
+        """torch's threads answer a request of ours, so the readings around it are not compared."""
+        self._is_asked = self._was_asked = True
+        try:
+            yield
+        finally:
+            self._is_asked = False
+
     def on_glance(self) -> None:
         self._rpc_began |= self._training.glance.rpc_is_new
 
@@ -74,7 +85,10 @@ class Effort:
         activity = self._activity = self._activity or Activity(self._baseline.usual())
         if not activity.is_due(now):
             return False
+        is_asked = self._is_asked
         reading, glance = self._read(now, node), self._training.glance
+        if self._was_asked:
+            activity.reading, self._was_asked = None, is_asked or self._is_asked
         own = Task("thread", self._reader.cells[board.TRAINING_TID])
         self._own = own if own in reading.tasks else Task("thread", self._pid)
         workers = self._workers(reading)

@@ -55,6 +55,7 @@ class Tracker:
         self.ending = Ending(reader, process)
         self.training = TrainingThread(reader)
         self._effort = Effort(self.pid, reader, self.training)
+        self.working_for_us = self._effort.working_for_us
         self._entries: list[Entry] = []
         self._waits: tuple[Operation, ...] = ()
         self._held_by: tuple[Operation, ...] = ()  # those, and calls in groups of outsiders
