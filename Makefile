@@ -9,7 +9,7 @@ PAGE_TESTS := $(foreach name,scenarios paging routes,tests/rules/test_$(name).py
 
 .PHONY: demo test test-pages test-slow test-torch test-gpu scenarios lint generate servers \
 	old-torch trainers bench bench-faults bench-overhead bench-rules test-engines victoria \
-	test-slurm test-kubernetes
+	test-slurm test-kubernetes test-dashboards
 
 demo: .venv/.installed
 	$(BIN)/hang-exporter demo
@@ -23,7 +23,14 @@ test-pages: .venv/.dev servers
 
 test-slow: .venv/.dev servers trainers
 	$(BIN)/pytest -n 2 -m slow --ignore tests/rules/test_engines.py \
-		--ignore tests/deploy/test_slurm.py --ignore tests/deploy/test_kubernetes.py
+		--ignore tests/deploy/test_slurm.py --ignore tests/deploy/test_kubernetes.py \
+		--ignore tests/dashboards/test_rendered.py
+
+# Draws the dashboards of a real hung job with Perses, and leaves their pictures in build/dashboards.
+test-dashboards: .venv/.dev servers
+	tests/servers/install-perses
+	mkdir -p build
+	$(BIN)/pytest -m slow tests/dashboards/test_rendered.py --basetemp build/dashboards
 
 # The deployment files and the manual's recipes on the real schedulers. Both need root.
 test-slurm test-kubernetes: test-%: .venv/.dev servers

@@ -18,7 +18,7 @@ RUN = 'run="$run"'
 def build() -> Dashboard:
     about = "How much GPU time goes into new steps, and what the rest is lost to."
     board = navigation.board("goodput", about, "7d").with_variable(navigation.runs())
-    board.with_row(Row("The fleet's last week")).with_panel(
+    board.with_row(Row("The fleet's last week: goodput, and GPU hours lost by cause")).with_panel(
         panels.number(
             "Goodput",
             "The share of all jobs' GPU time that went into new steps.",
@@ -54,7 +54,7 @@ def build() -> Dashboard:
         _lost_gpus("GPUs being lost", "", width=12),
     ):
         board.with_panel(panel)
-    board.with_row(Row("The job in `run`"))
+    board.with_row(Row("The chosen job"))
     for graph in (
         panels.lines(
             "Job goodput",

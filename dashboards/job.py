@@ -84,23 +84,23 @@ def _verdict() -> Iterator[AnyPanel]:
         "none",
         alarm=True,
     )
-    columns = ("run", "world", "rank", "host", "state", "site", "function")
+    columns = ("run", "world", "rank", "host", "state", "line", "function")
     yield panels.rows(
         "Culprits",
         "The ranks that the page names, as they were when it fired. A transport hang has none.",
         columns,
-        f"group by ({', '.join(columns)}) ({queries.culprits(JOB)})",
+        f"group by ({', '.join(columns)}) ({queries.with_line(queries.culprits(JOB))})",
         links={"rank": [navigation.TO_RANK]},
         height=5,
     )
     waits = f"group by ({BY_RANK}, group, seq, signature) (hang:rank:waiting{{{JOB}}})"
     newest = f"topk by ({BY_RANK}) (1, {queries.current('pytorch_rank_site', JOB)})"
-    site = f"group by ({BY_RANK}, site) ({newest})"
-    counts = f"count by (group, seq, signature, site) {queries.with_labels(waits, 'site', site)}"
+    line = f"group by ({BY_RANK}, line) ({queries.with_line(newest)})"
+    counts = f"count by (group, seq, signature, line) {queries.with_labels(waits, 'line', line)}"
     yield panels.rows(
         "Where ranks wait",
         "Each rank's oldest pending operation, with the smallest sets of ranks first.",
-        ("group", "seq", "signature", "site"),
+        ("group", "seq", "signature", "line"),
         {"Ranks": (f"sort(bottomk({MAX_ROWS}, {counts}))", "none")},
         height=5,
     )
@@ -136,6 +136,13 @@ def _steps() -> Iterator[AnyPanel]:
         "Percentiles of the time between two steps, over all ranks.",
         queries.percentiles("pytorch_step_duration_seconds", JOB),
         "s",
+    )
+    yield panels.lines(
+        "Time blocked by other ranks",
+        "The share of each chosen rank's steps, on its GPU's clock. A straggler's is the lowest.",
+        {LEGEND: f"max by ({BY_RANK}) {queries.current('pytorch_rank_waiting_ratio', SOME)}"},
+        "percentunit",
+        width=24,
     )
 
 
@@ -177,17 +184,19 @@ def _collectives() -> Iterator[AnyPanel]:
 
 def wait_counters(scope: str) -> Iterator[AnyPanel]:
     busy = f"rate(pytorch_wait_busy_seconds_total{{{scope}}}[$__rate_interval])"
+    # Most counters stay at 0, and would fill the legend.
+    used = f"on (counter) rate(pytorch_wait_busy_seconds_total{{{scope}}}[$__range] @ end()) > 0"
     yield panels.lines(
         "Time in wait counters",
         "The share of time inside the 10 busiest counters, on the busiest rank. "
         "A stuck call stays at 100%.",
-        {"{{counter}}": f"topk(10, max by (counter) ({busy}))"},
+        {"{{counter}}": f"topk(10, max by (counter) ({busy}) and {used})"},
         "percentunit",
     )
     active = f"sum by (counter) {queries.current('pytorch_wait_active', scope)}"
     yield panels.lines(
         "Calls in progress",
         "Calls that have begun and not returned, for the 10 counters with most.",
-        {"{{counter}}": f"topk(10, {active})"},
+        {"{{counter}}": f"topk(10, {active} and {used})"},
         "short",
     )

@@ -38,6 +38,11 @@ def with_labels(ranks: str, labels: str, source: str) -> str:
     return f"({ranks} * {key} group_left ({labels}) ({source} ^ 0 or {key} {ranks} ^ 0))"
 
 
+def with_line(series: str) -> str:
+    """Adds `line`: the site without its folder, since a narrow column cuts off a text's end."""
+    return f'label_replace({series}, "line", "$1", "site", "(?:.*/)?(.*)")'
+
+
 def rate(metric: str, scope: str, by: str, window: str = "$__rate_interval") -> str:
     return f"sum by ({by}) (rate({metric}{{{scope}}}[{window}]))"
 

@@ -15,7 +15,7 @@ import pytest
 from dashboards import generate
 from dashboards.panels import STATE_COLORS
 from exporter.board import BUCKETS
-from exporter.model.snapshots import Group, Histogram, Operation, Rank, State, WaitCounter
+from exporter.model.snapshots import Group, Histogram, Operation, Pace, Rank, State, WaitCounter
 from exporter.outputs.metrics import MERGE_ABOVE, samples
 from exporter.outputs.prometheus import render
 from tests.support import grafana
@@ -104,7 +104,8 @@ def training(run, number, size, seconds):
         can_stall=True,
         step_duration=histogram(steps, 0.2),
         groups={"pg": Group("pg", f"0-{size - 1}", steps, steps, steps, latency=latencies)},
-        wait_counters={"checkpoint": WaitCounter(3, 1, seconds)},
+        wait_counters={"checkpoint": WaitCounter(3, 1, seconds), "unused": WaitCounter(1, 0, 0.5)},
+        pace=Pace(0.2, latency / 0.2),
     )
 
 
@@ -182,9 +183,9 @@ def test_a_large_hung_job_reads_right_and_draws_few_lines(tmp_path):
         counts = [job.number(title) for title in ("Step", "Ranks reporting", "Ranks silent")]
         assert counts == [step, SIZE, 0]
         (row,) = job.table("Culprits")
-        assert (row["rank"], row["host"], row["site"]) == ("201", "node-25", "/src/train.py:88")
+        assert (row["rank"], row["host"], row["line"]) == ("201", "node-25", "train.py:88")
         (waits,) = job.table("Where ranks wait")
-        assert (waits["site"], waits["Ranks"]) == ("/src/train.py:61", SIZE - 1)
+        assert (waits["line"], waits["Ranks"]) == ("train.py:61", SIZE - 1)
         peaks = {state: max(values) for state, values in job.lines("Ranks by state").items()}
         assert peaks == {"running": SIZE, "waiting": SIZE - 1, "idle": 1}
         assert {str(CULPRIT), str(STRAGGLER)} <= set(job.options["ranks"])
@@ -195,6 +196,8 @@ def test_a_large_hung_job_reads_right_and_draws_few_lines(tmp_path):
         assert 0.1 < job.lines("Step time")["p50"][0] <= 0.25
         assert 0.05 < job.lines("Collective latency percentiles")["p50"][0] <= 0.1
         assert job.lines("Stragglers")["rank 77 of 29500"][0] == pytest.approx(0.002, rel=0.1)
+        assert job.lines("Time blocked by other ranks")["rank 77 of 29500"][0] == 0.01
+        assert job.lines("Calls in progress").keys() == {"checkpoint"}
         assert job.table("Ranks that wait least")[0]["rank"] == str(STRAGGLER)
 
         rank = job.click("Culprits", "rank", row)
@@ -261,7 +264,7 @@ def test_a_real_hung_job_fills_every_panel_and_the_links_lead_to_its_stack(tmp_p
         assert fleet.number("Rank-hours lost") > 0
         board = fleet.click("Hung now", "run", row)
         (row,) = board.table("Culprits")
-        assert (row["rank"], row["site"]) == ("1", job.line_of("stuck"))
+        assert (row["rank"], row["line"]) == ("1", Path(job.line_of("stuck")).name)
         for view in (fleet, board, View(source, "rank", at=fleet.at, rank="0")):
             assert view.without_data() == []
 

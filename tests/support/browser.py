@@ -18,7 +18,7 @@ FLAGS = [
     "--disable-background-networking",
     "--disable-component-update",
     "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--remote-debugging-pipe",
 ]
 
@@ -52,8 +52,8 @@ class Browser:
         os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
 
-    def open(self, path, width=1280, dark=False):
-        size = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
+    def open(self, path, width=1280, dark=False, height=900):
+        size = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
         self._call("Emulation.setDeviceMetricsOverride", **size)
         scheme = {"name": "prefers-color-scheme", "value": "dark" if dark else "light"}
         self._call("Emulation.setEmulatedMedia", features=[scheme])
@@ -75,6 +75,10 @@ class Browser:
         size = self._call("Page.getLayoutMetrics")["cssContentSize"] | {"scale": 1}
         shot = self._call("Page.captureScreenshot", captureBeyondViewport=True, clip=size)
         path.write_bytes(base64.b64decode(shot["data"]))
+
+    def screenshot_of_window(self, path):
+        """For a page that lays itself out again if the window grows."""
+        path.write_bytes(base64.b64decode(self._call("Page.captureScreenshot")["data"]))
 
     def _call(self, method, **params):
         self._calls += 1
