@@ -22,6 +22,11 @@ HOW = {
     "sigkill": ("signal", "SIGKILL"),
     "oom": ("oom", ""),
 }
+NO_EXIT_INFO = """
+import fcntl
+ioctl = fcntl.ioctl
+fcntl.ioctl = lambda fd, request, *rest: ioctl(fd, request * (request != 0xC040FF0B), *rest)
+"""
 ROOT_CAUSE = re.compile(r"Root Cause.*?rank +: (\d+)", re.S)
 
 
@@ -44,7 +49,7 @@ def run(plan, old_kernel):
     job = failing_job(folder := Path(tempfile.mkdtemp(prefix="crash-")), **plan)
     if old_kernel:
         (folder / "site").mkdir()
-        (folder / "site" / "sitecustomize.py").write_text("import os; del os.pidfd_open")
+        (folder / "site" / "sitecustomize.py").write_text(NO_EXIT_INFO)
         job.env["PYTHONPATH"] += f":{folder / 'site'}"
     with job:
         found = job.failures_at_the_end()
@@ -65,7 +70,7 @@ def main():
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--at-once", type=int, default=2)
-    parser.add_argument("--old-kernel", action="store_true", help="as before Linux 6.15: no pidfd")
+    parser.add_argument("--old-kernel", action="store_true", help="as before Linux 6.15")
     options = parser.parse_args()
     choose = random.Random(options.seed)
     plans = [make_plan(choose) for _ in range(options.runs)]

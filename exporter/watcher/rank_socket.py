@@ -131,7 +131,10 @@ class RankSocket:
             while True:
                 try:
                     with watcher.lock:
-                        return watcher.membership.admit(pid, descriptor, stderr, watcher.clock.now)
+                        now = watcher.clock.now
+                        if tracker := watcher.membership.admit(pid, descriptor, stderr, now):
+                            tracker.ending.status.find_through(connection)
+                        return tracker
                 except ValueError as error:
                     if has_ended:
                         return None

@@ -1,6 +1,7 @@
 """A rank that ends is never lost, however its end falls among the watcher's threads."""
 
 import os
+import re
 import socket
 import threading
 from contextlib import closing
@@ -16,6 +17,8 @@ from exporter.watcher.sources import procfs
 from exporter.watcher.state.membership import Membership
 from tests.support.ticked_node import Node, end
 from tests.support.waiting import wait_for
+
+KERNEL = [int(part) for part in re.findall(r"\d+", os.uname().release)[:2]]
 
 
 @pytest.fixture
@@ -44,6 +47,16 @@ def test_a_rank_that_died_before_the_watcher_was_up_waits_for_its_peer(node, mon
     go_on.set()
     node.admits(live)
     assert node.tick() == {0: (False, True), 1: (True, True)}
+
+
+@pytest.mark.skipif(KERNEL < [6, 16], reason="the kernel forgets a process that was waited for")
+def test_the_signal_that_killed_a_rank_before_the_watcher_was_up_is_known(node):
+    end(dead := node.start_rank(1))
+    live = node.start_rank(0)
+    node.open()
+    tracker, _ = node.admits(dead), node.admits(live)
+    node.tick()
+    assert (tracker.ending.end().how, tracker.ending.end().detail) == ("signal", "SIGKILL")
 
 
 def test_a_rank_that_dies_while_it_is_looked_at_is_dead_and_has_not_left(node, monkeypatch):

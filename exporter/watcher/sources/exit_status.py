@@ -3,11 +3,13 @@
 import contextlib
 import fcntl
 import os
+import socket
 import struct
 
 from exporter.watcher.sources import procfs
 
 _PIDFD_GET_INFO, _INFO_EXIT = 0xC040FF0B, 8
+_SO_PEERPIDFD = 77
 _INFO = struct.Struct("Q52xi")  # the mask, and the exit code
 
 
@@ -20,6 +22,12 @@ class ExitStatus:
         self._pidfd: int | None = None
         with contextlib.suppress(AttributeError, OSError):
             self._pidfd = os.pidfd_open(process.pid)
+
+    def find_through(self, connection: socket.socket) -> None:
+        """If it was gone before we were up, its socket still knows it, from Linux 6.16 on."""
+        if self._pidfd is None:
+            with contextlib.suppress(OSError):
+                self._pidfd = connection.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)
 
     def read(self) -> int | None:
         """None while it lives, and if we came too late."""
