@@ -111,6 +111,8 @@ def test_a_lost_lock_is_one_page_with_the_rank_and_the_line(tmp_path, in_process
     assert message["text"].splitlines() == [
         said["summary"],
         "Cause: absent",
+        "Blame: unknown",
+        "Evidence: Nothing points to the code or to the machine.",
         "Culprit ranks: 1",
         f"Hosts: {host}",
         f"Line: {line}",

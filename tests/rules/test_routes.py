@@ -22,6 +22,8 @@ def the_page(job, monitoring):
         "summary": f"Rank 1 on {host} is idle at {line.rpartition('/')[2]} in <module>();"
         " 2 ranks wait in all_reduce #N of default_pg. No progress for Ns.",
         "cause": "absent",
+        "blame": "unknown",
+        "evidence": "Nothing points to the code or to the machine.",
         "culprits": "1",
         "hosts": host,
         "site": line,
