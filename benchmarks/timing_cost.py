@@ -30,7 +30,7 @@ def microseconds_a_step(timed, with_backward):
     writer, patches = BoardWriter(), Patches()
     kinds, waits = Kinds(writer), PeerWaits(writer)
     log, weight = step_log.StepLog(writer, kinds, waits), torch.ones(1, requires_grad=True)
-    weight.register_hook(lambda _: waits.issuing(False, False) if timed else None)  # as DDP does
+    weight.register_hook(lambda _: waits.issuing(False, False) if waits.timing else None)  # as DDP
     if timed:
         watch_time(patches, writer, kinds, waits)
     began = time.thread_time()
