@@ -5,21 +5,26 @@ BIN := .venv/bin
 TORCH ?= 2.6
 OLD_PYTHON := $(HANG_EXPORTER_TOOLS)/torch-$(TORCH)/bin/python
 NCCL_TESTS := $(wildcard tests/*/test_nccl_*.py)
-PAGE_TESTS := $(foreach name,scenarios paging routes,tests/rules/test_$(name).py)
+PAGE_TESTS := tests/rules/test_paging.py tests/rules/test_routes.py
+SCENARIO_TESTS := tests/rules/test_scenarios.py
 
 .PHONY: demo test test-pages test-slow test-torch test-gpu scenarios lint generate servers \
 	old-torch trainers bench bench-faults bench-overhead bench-rules test-engines victoria \
-	test-slurm test-kubernetes test-dashboards
+	test-slurm test-kubernetes test-dashboards test-scenarios
 
 demo: .venv/.installed
 	$(BIN)/hang-exporter demo
 
 test: .venv/.dev servers
-	$(BIN)/pytest -n 4 --dist worksteal $(PAGE_TESTS:%=--ignore=%)
+	$(BIN)/pytest -n 4 --dist worksteal $(addprefix --ignore=,$(PAGE_TESTS) $(SCENARIO_TESTS))
 
-# Every scenario and every route, from a real job to its page.
+# Every route, from a real job to its page.
 test-pages: .venv/.dev servers
 	$(BIN)/pytest -n 4 --dist worksteal $(PAGE_TESTS)
+
+# Every scenario, from a real job to its page: 10 minutes.
+test-scenarios: .venv/.dev servers
+	$(BIN)/pytest -n 4 --dist worksteal $(SCENARIO_TESTS)
 
 test-slow: .venv/.dev servers trainers
 	$(BIN)/pytest -n 2 -m slow --ignore tests/rules/test_engines.py \
