@@ -281,7 +281,12 @@ groups:
             or pytorch_rank_idle_limit_seconds and on (run, world, attempt, instance, rank) (pytorch_rank_phase unless
               pytorch_rank_phase < on (run, world, attempt, instance) group_left () hang:node:oldest_heartbeat)
             or hang:job:overlap_seconds)
-          <= min by (run, world) (pytorch_rank_quiet_seconds unless on (run, world, attempt, instance) hang:watcher:gone
+          # The label judged="all" says that this rule saw every rank.
+          + on (run, world) group_left (judged) 0 * topk by (run, world) (1,
+            label_replace(count by (run, world) (pytorch_rank_quiet_seconds unless on (run, world, attempt, instance) hang:watcher:gone)
+              >= max by (run, world) (pytorch_world_size unless on (run, world, attempt, instance) hang:watcher:gone), "judged", "all", "", "")
+            or 0 * hang:job:stalled_seconds)
+          <= on (run, world) group_left () min by (run, world) (pytorch_rank_quiet_seconds unless on (run, world, attempt, instance) hang:watcher:gone
             unless on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state=~"dead|finished"})
 
       # There has been no progress for the busy limit, which is the value.
@@ -293,8 +298,12 @@ groups:
               pytorch_rank_phase < on (run, world, attempt, instance) group_left () hang:node:oldest_heartbeat))
            or min by (run, world) (pytorch_rank_busy_limit_seconds unless on (run, world, attempt, instance) hang:watcher:gone
              unless on (run, world, attempt, instance, rank) (hang:rank:awaited{state!="waiting"} or hang:rank:quiet_seconds{state=~"dead|finished"})))
+          + on (run, world) group_left (judged) 0 * topk by (run, world) (1,
+            label_replace(count by (run, world) (pytorch_rank_quiet_seconds unless on (run, world, attempt, instance) hang:watcher:gone)
+              >= max by (run, world) (pytorch_world_size unless on (run, world, attempt, instance) hang:watcher:gone), "judged", "all", "", "")
+            or 0 * hang:job:stalled_seconds)
           # The stall of the ranks waited for and of one that waits, or else the job's.
-          <= (
+          <= on (run, world) group_left () (
             min by (run, world) (pytorch_rank_stalled_seconds and on (run, world, attempt, instance, rank) hang:rank:awaited
               or max by (run, world) (pytorch_rank_stalled_seconds unless on (run, world, attempt, instance, rank) hang:rank:quiet_seconds{state!~"running|waiting"}
                 unless on (run, world, attempt, instance) hang:watcher:gone)) and on (run, world) hang:rank:awaited
@@ -304,7 +313,7 @@ groups:
       # A job is past a limit, and all its ranks report.
       - record: hang:job:overdue
         expr: |-
-          hang:job:past_limit and on (run, world)
+          max by (run, world, limit) (hang:job:past_limit{judged="all"}) and on (run, world)
             sum by (run, world) (hang:state:ranks)
             >= max by (run, world) (pytorch_world_size unless on (run, world, attempt, instance) hang:watcher:gone)
 
@@ -394,7 +403,7 @@ groups:
             unless on (run, world, attempt, instance, rank) (pytorch_rank_bystander unless
               pytorch_rank_bystander < on (run, world, attempt, instance) group_left () hang:node:oldest_heartbeat)))
             and on (run, world) (hang:job:overdue
-            or min by (run, world) (hang:rank:silent) >= on (run, world) hang:job:past_limit{limit="idle"}
+            or min by (run, world) (hang:rank:silent) >= max by (run, world) (hang:job:past_limit{limit="idle"})
             or hang:rank:silent and on (run, world) hang:job:past_limit{limit="busy"}))
 
       # Nobody waits, nobody progresses, and nobody is idle by design.
@@ -403,7 +412,7 @@ groups:
         expr: |-
           hang:rank:quiet_seconds{state=~"idle|busy|gil_held|stopped"}
           and on (run, world) (hang:job:overdue
-            or min by (run, world) (hang:rank:silent) >= on (run, world) hang:job:past_limit{limit="idle"}
+            or min by (run, world) (hang:rank:silent) >= max by (run, world) (hang:job:past_limit{limit="idle"})
             or hang:rank:silent and on (run, world) hang:job:past_limit{limit="busy"})
           # A scrape may have landed since the steps above, with progress and a new `can_stall`.
           and on (run, world) hang:job:stalled_seconds <= min by (run, world) (pytorch_rank_stalled_seconds unless on (run, world, attempt, instance) hang:watcher:gone

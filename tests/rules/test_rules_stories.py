@@ -15,6 +15,7 @@ from tests.support.timelines import (
     collective,
     expect,
     input_series,
+    interrupted_rules,
     lagging_rules,
     spell,
     transfer,
@@ -348,6 +349,14 @@ def test_the_pages_are_the_same_where_each_result_lags(tmp_path):
     hangs = {name: story for name, story in HANGS.items() if name != "reports_in_bursts"}
     series, checks = every_story(hangs, ("scrape", "collector"), 15, 4 * lag, {})
     check_rules("promtool3", tmp_path, 15, series, checks, lagging_rules(tmp_path, lag))
+
+
+@pytest.mark.parametrize(
+    "before", [n if n == 5 else pytest.param(n, marks=pytest.mark.slow) for n in range(1, 19)]
+)
+def test_no_healthy_job_pages_when_reports_land_between_two_rules(tmp_path, before):
+    series, checks = every_story({}, ("scrape", "collector"), 15, 0, {})
+    check_rules("promtool3", tmp_path, 15, series, checks, interrupted_rules(tmp_path, 15, before))
 
 
 def test_thinned_nodes_give_the_same_pages(tmp_path):

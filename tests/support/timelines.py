@@ -144,6 +144,17 @@ def lagging_rules(folder, seconds):
     return path
 
 
+def interrupted_rules(folder, seconds, before):
+    """The rules as they run when reports land, and the watchers' group ends, in the middle of the
+    page's group: its first `before` rules see those as they were this much earlier."""
+    outside = re.compile(r"\b(pytorch_\w+|hang:watcher:\w+|hang:node:\w+)(\{[^}]*\})?")
+    content = yaml.safe_load(HANG_RULES.read_text())
+    for rule in content["groups"][-1]["rules"][:before]:
+        rule["expr"] = outside.sub(rf"\g<0> offset {seconds}s", rule["expr"])
+    (path := folder / "interrupted.rules.yml").write_text(yaml.safe_dump(content))
+    return path
+
+
 def check_rules(promtool, folder, interval, series, checks, rules=HANG_RULES, order=GROUPS):
     test = {
         "rule_files": [str(rules)],

@@ -21,13 +21,18 @@ _BYSTANDER = """(pytorch_rank_bystander unless
             pytorch_rank_bystander < on ($node) group_left () hang:node:oldest_heartbeat)"""
 _WHOLE = """sum by ($job) (hang:state:ranks)
           >= max by ($job) (pytorch_world_size $unless_gone)"""
+# A failed scrape can land between two rules, so the rule that judges the ranks also counts them.
+_IF_ALL_JUDGED = """+ on ($job) group_left (judged) 0 * topk by ($job) (1,
+          label_replace(count by ($job) (pytorch_rank_quiet_seconds $unless_gone)
+            >= max by ($job) (pytorch_world_size $unless_gone), "judged", "all", "", "")
+          or 0 * hang:job:stalled_seconds)"""
 # `size` is a label, so a group's count of waiters becomes one too, to be matched with it.
 _ALL_INSIDE = """(
             count_values by ($job, group) ("size", sum by ($job, group) (hang:wait:ranks{seq!="-1"}))
               and on ($job, group, size) hang:wait:ranks
             or hang:pair:ranks == 1 or hang:rank:waiting{seq="-1", partial="1"})"""
 _OVERDUE_OR_SILENT = """(hang:job:overdue
-          or min by ($job) (hang:rank:silent) >= on ($job) hang:job:past_limit{limit="idle"}
+          or min by ($job) (hang:rank:silent) >= max by ($job) (hang:job:past_limit{limit="idle"})
           or hang:rank:silent and on ($job) hang:job:past_limit{limit="busy"})"""
 
 _IN_STORE = 'hang:rank:site{in_store="1"}'
@@ -151,7 +156,9 @@ _WAITS = (
           # A phase on any rank protects the whole job.
           or pytorch_rank_idle_limit_seconds and on ($rank) {_IN_PHASE}
           or hang:job:overlap_seconds)
-        <= min by ($job) (pytorch_rank_quiet_seconds $unless_gone
+        # The label judged="all" says that this rule saw every rank.
+        {_IF_ALL_JUDGED}
+        <= on ($job) group_left () min by ($job) (pytorch_rank_quiet_seconds $unless_gone
           unless on ($rank) $ended)
         """,
         {"limit": "idle"},
@@ -164,8 +171,9 @@ _WAITS = (
         (max by ($job) (pytorch_rank_busy_limit_seconds and on ($rank) {_IN_PHASE})
          or min by ($job) (pytorch_rank_busy_limit_seconds $unless_gone
            unless on ($rank) (hang:rank:awaited{{state!="waiting"}} or $ended)))
+        {_IF_ALL_JUDGED}
         # The stall of the ranks waited for and of one that waits, or else the job's.
-        <= (
+        <= on ($job) group_left () (
           min by ($job) (pytorch_rank_stalled_seconds and on ($rank) hang:rank:awaited
             or max by ($job) (pytorch_rank_stalled_seconds unless on ($rank) $paused
               $unless_gone)) and on ($job) hang:rank:awaited
@@ -177,7 +185,7 @@ _WAITS = (
         "hang:job:overdue",
         "A job is past a limit, and all its ranks report.",
         f"""
-        hang:job:past_limit and on ($job)
+        max by ($job, limit) (hang:job:past_limit{{judged="all"}}) and on ($job)
           {_WHOLE}
         """,
     ),
