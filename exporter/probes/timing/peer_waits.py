@@ -55,7 +55,8 @@ class PeerWaits:
         began, self._began = self._began, None
         if began is not None and (ended := self._mark()) is not None:
             self._marks.append((began, ended, self._is_transfer))
-            self.timing &= len(self._marks) < _MOST_WAITS
+            if len(self._marks) >= _MOST_WAITS:
+                self.timing = False
 
     def wrap_wait(self, original: Callable[..., Any]) -> Callable[..., Any]:
         waits = self
